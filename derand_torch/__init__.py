@@ -1,0 +1,1 @@
+"""derand_torch."""
