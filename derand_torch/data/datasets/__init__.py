@@ -1,0 +1,1 @@
+"""One module a dataset. Each defines `source(regression: bool) -> Source`."""

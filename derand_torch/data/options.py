@@ -1,0 +1,55 @@
+"""The settings that say how a file was saved."""
+
+import codecs
+from dataclasses import dataclass
+
+from derand_torch.errors import DerandError
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a table. Whatever is None is detected."""
+
+    separator: str | None = None  # one character, or "tab"
+    decimal: str | None = None  # "." or ",", or "point" or "comma"
+    encoding: str | None = None
+    header_row: int | None = None  # counted from 1, as an editor or a spreadsheet shows it
+    sheet: str | int | None = None  # a name, or a position counted from 1
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        # Marks are awkward to quote on a command line, so each has a name too.
+        marks = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "point": "."}
+        for name in ("separator", "decimal"):
+            object.__setattr__(self, name, marks.get(getattr(self, name), getattr(self, name)))
+        for name, valid, wanted in (
+            ("separator", len(str(self.separator)) == 1, "one character, or tab, comma or semicolon"),
+            ("decimal", self.decimal in (".", ","), "point or comma"),
+            ("encoding", _is_encoding(str(self.encoding)), "an encoding such as utf-8 or cp1252"),
+            ("header_row", isinstance(self.header_row, int) and self.header_row > 0, "a row counted from 1"),
+            ("day_first", isinstance(self.day_first, bool), "true or false"),
+        ):
+            if getattr(self, name) is not None and not valid:
+                raise DerandError(
+                    f"{getattr(self, name)!r} is no valid {name}. Set {option(name)} to {wanted}."
+                )
+
+
+def option(name: str) -> str:
+    """An option as it is spelled in training and in prediction.
+
+    >>> option("day_first")
+    'dataset.day_first=... (--day-first for predict and audit)'
+    """
+    return f"dataset.{name}=... (--{name.replace('_', '-')} for predict and audit)"
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        return False
+    return True
+
+
+DETECT = ReadOptions()
