@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.data.cells import fold
-from derand_torch.data.values import TRUTH, to_levels
+from derand_torch.data.values import TRUTH_WORDS, to_levels
 from derand_torch.errors import DerandError
 
 MAX_GROUPS = 256
@@ -30,8 +30,8 @@ class Attribute:
 
 
 def _as_truth(name: str) -> tuple:
-    """The same for `1`, `true` and `yes`. Single letters are left alone: `F` is seldom false."""
-    return tuple(part if part in "tfyn" else TRUTH.get(part, part) for part in name.split(" & "))
+    """The same for `1`, `true` and `yes`."""
+    return tuple(TRUTH_WORDS.get(part, part) for part in name.split(" & "))
 
 
 def combinations(columns: list[pd.Series]) -> tuple[np.ndarray, list[str]]:

@@ -1,5 +1,6 @@
 """Raw cells of any type as text, and column names as people type them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -31,7 +32,7 @@ def fold(text: object) -> str:
 
 def fold_name(name: object) -> str:
     """Like `fold`, for headers, where `hours-per-week` and `Hours per week` are one name."""
-    return fold(str(name).replace("_", " ").replace("-", " "))
+    return fold(re.sub("[-_.]", " ", str(name)))
 
 
 def find_columns(names: Iterable[str], columns: Iterable[object]) -> list:
@@ -69,6 +70,10 @@ def to_arrow(column: pd.Series) -> pa.Array:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def is_temporal(array: pa.Array) -> bool:
+    return bool(pa.types.is_timestamp(array.type) or pa.types.is_date(array.type))
 
 
 def distinct(column: pd.Series, missing: tuple[str, ...] = MISSING) -> tuple[np.ndarray, pa.Array]:

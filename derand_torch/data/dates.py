@@ -7,11 +7,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from derand_torch.data.cells import MISSING, PLACEHOLDERS, cell, distinct, matches, to_arrow
+from derand_torch.data.cells import MISSING, PLACEHOLDERS, cell, distinct, is_temporal, matches, to_arrow
 from derand_torch.data.options import option
 from derand_torch.data.values import Parsed, per_row
 from derand_torch.errors import DerandError
 
+SPREADSHEET_1970 = 25_569  # spreadsheets count days from the end of 1899
 _TIME = r"(?:,?[ T]+\d{1,2}:\d{2}.*)?"
 _YEAR_FIRST = rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|(?:19|20)\d{{6}}"
 _YEAR_LAST = rf"(?P<a>\d{{1,2}})(?P<mark>[-/.]) ?(?P<b>\d{{1,2}})[-/.] ?(?P<rest>(?:\d{{4}}|\d{{2}}){_TIME})"
@@ -33,11 +34,13 @@ def date_order(column: pd.Series) -> bool | None:
     return own.pop() if len(own) == 1 else column.attrs.get("day_first")
 
 
-def parse_dates(column: pd.Series, trained_order: bool | None = None) -> Parsed:
-    """`trained_order` settles `01/02/2024` where the file does not."""
-    kind = to_arrow(column).type
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return _days(pd.to_datetime(to_arrow(column).to_pandas(), utc=True)), np.zeros(len(column), bool)
+def parse_dates(column: pd.Series, trained_order: bool | None = None, trained: bool = False) -> Parsed:
+    """`trained_order` settles `01/02/2024` where the file does not.
+
+    Only in a column `trained` as dates is a number such as 45316 a spreadsheet's date.
+    """
+    if is_temporal(array := to_arrow(column)):
+        return _days(pd.to_datetime(array.to_pandas(), utc=True)), np.zeros(len(column), bool)
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
     where, first, second, dotted = _year_last(texts)
     day_first, ambiguous = first > 12, (first <= 12) & (second <= 12) & (first != second)
@@ -60,6 +63,9 @@ def parse_dates(column: pd.Series, trained_order: bool | None = None) -> Parsed:
     ]
     spelled[where] = np.where(day_first, *month_first)
     days = np.full(len(texts), np.nan)
+    if trained:
+        serial = matches(texts, r"\d{5}(?:\.\d+)?")
+        days[serial] = spelled[serial].astype(float) - SPREADSHEET_1970
     for layout, candidates in (
         ("ISO8601", matches(texts, _YEAR_FIRST)),
         ("mixed", where | matches(texts, f"{_YEAR_FIRST}|{_WORDED}")),

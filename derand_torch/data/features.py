@@ -68,13 +68,12 @@ class Scalar:
 
     def _read(self, column: pd.Series, span: tuple[float, float] | None) -> np.ndarray:
         if self.type == "date":
-            return finite(column, parse_dates(column, self.day_first), "date")
-        if self.type == "boolean":
-            # A column of zeros and ones in training may be a count that later reaches two.
-            (truth, unreadable), (numbers, not_numbers) = parse_booleans(column), parse_numbers(column, span)
-            parsed = np.where(unreadable, numbers, truth), unreadable & not_numbers
-            return finite(column, parsed, "boolean")
-        return finite(column, parse_numbers(column, span), "number")
+            return finite(column, parse_dates(column, self.day_first, trained=True), "date")
+        values, unreadable = parse_numbers(column, span)
+        if self.type == "boolean" and unreadable.any():
+            truth, not_boolean = parse_booleans(column)
+            values, unreadable = np.where(unreadable, truth, values), unreadable & not_boolean
+        return finite(column, (values, unreadable), self.type)
 
     def _round(self, values: np.ndarray) -> np.ndarray:
         return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values

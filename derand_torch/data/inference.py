@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from derand_torch.data.cells import MISSING, PLACEHOLDERS, cell, distinct, fold_name
+from derand_torch.data.cells import MISSING, PLACEHOLDERS, cell, distinct, fold_name, is_temporal, to_arrow
 from derand_torch.data.dates import parse_dates
 from derand_torch.data.features import Category, Feature, Scalar
 from derand_torch.data.values import parse_booleans, parse_numbers
@@ -18,12 +18,14 @@ EMPTY, ID_LIKE = "empty in the training rows", "an id or free text"
 
 def infer_feature(column: pd.Series) -> Feature | str:
     """The encoding fitted to a column's training rows, or the reason to leave the column out."""
+    if is_temporal(to_arrow(column)) and column.notna().any():
+        return Scalar.fit(column, "date")
     numbers, unreadable = parse_numbers(column)
     if not unreadable.any():
         present = numbers[~np.isnan(numbers)]
         if not len(present):
             return EMPTY
-        if _named_like_id(str(column.name)) and counts_rows(present, spread=np.inf):
+        if _named_like_id(str(column.name)) and _counts_rows(present, spread=np.inf):
             return ID_LIKE
         return Scalar.fit(column, "boolean" if np.isin(present, (0, 1)).all() else "number")
 
@@ -42,8 +44,11 @@ def infer_feature(column: pd.Series) -> Feature | str:
             raise DerandError(
                 f"{cell(column, bad)}, among {kind}s. Correct it, or list the column in dataset.drop."
             )
-    category = Category.fit(column, min_count=2) if len(texts) <= max(FEW, filled / 2) else None
-    return category if category and category.levels else ID_LIKE
+    rows_a_level = 10 if _named_like_id(str(column.name)) else 2
+    if len(texts) > max(FEW, filled / rows_a_level):
+        return ID_LIKE
+    category = Category.fit(column, min_count=2)
+    return category if category.levels else ID_LIKE
 
 
 def _named_like_id(name: str) -> bool:
@@ -51,7 +56,7 @@ def _named_like_id(name: str) -> bool:
     return bool(re.search(r"\b(id|uid|key)$|^(id|unnamed)\b|^(index|row)$", words))
 
 
-def counts_rows(numbers: np.ndarray, spread: float) -> bool:
+def _counts_rows(numbers: np.ndarray, spread: float) -> bool:
     """Whether these are whole numbers that never repeat, within a range of `spread` times their count."""
     head = numbers[:LEAK_ROWS]
     return bool(
@@ -63,10 +68,14 @@ def counts_rows(numbers: np.ndarray, spread: float) -> bool:
 
 
 def suspicion(feature: Feature, column: pd.Series, y: np.ndarray) -> str | None:
-    """A warning about a feature that counts the rows or gives the target `y` away."""
+    """A warning about a feature that is nearly numeric, counts the rows, or gives the target `y` away."""
     advice = "If so, list it in dataset.drop."
-    if feature.type == "number" and counts_rows(parse_numbers(column)[0], spread=4):
+    if feature.type == "number" and _counts_rows(parse_numbers(column)[0], spread=4):
         return f"Column {feature.column!r} numbers the rows and may be an id. {advice}"
+    if isinstance(feature, Category):
+        numbers, unreadable = parse_numbers(column)
+        if 0 < unreadable.sum() < 0.2 * np.isfinite(numbers).sum():
+            return f"{cell(column, unreadable)}, among numbers, so the column is read as categories."
     every = slice(None, None, -(-len(y) // LEAK_ROWS))
     block, y = feature.encode(column.iloc[every])[0], y[every]
     if isinstance(feature, Scalar):

@@ -14,14 +14,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.data.cells import column_of, fold
+from derand_torch.data.cells import column_of
 from derand_torch.data.derived import label_column
-from derand_torch.data.fitting import Roles, assign_roles, fit_attributes, fit_features
+from derand_torch.data.fitting import assign_roles, fit_attributes, fit_features
 from derand_torch.data.schema import GROUP, Schema
 from derand_torch.data.source import Source, as_names
+from derand_torch.data.summary import check_labels, summarise
 from derand_torch.data.target import fit_target
 from derand_torch.data.values import look_up, to_keys, to_levels
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, nearest
 
 SPLITS = ("train", "val", "test")
 SAMPLE_CELLS = 20_000_000  # encodings are fitted on the training rows of a sample this large
@@ -89,8 +90,9 @@ def prepare(
     schema = Schema(
         target, [], attributes, references, derived, use_groups, roles.key, list(source.headerless)
     )
+    protected = _protected(schema, source.protected)
     y, codes = schema.labelled(labels)
-    notes += _label_notes(schema, y[parts["train"]], codes[GROUP][parts["train"]] if roles.groups else None)
+    notes += check_labels(schema, y[parts["train"]], codes[GROUP][parts["train"]] if roles.groups else None)
     schema.features, left_out, doubts = fit_features(source, roles, train, y.numpy()[sampled[in_train]])
     if not schema.features:
         doubts.append("No column is left as a feature.")
@@ -111,9 +113,7 @@ def prepare(
         )
         for name, part in parts.items()
     }
-    summary = _summary(schema, roles, left_out, list(first.columns))
-    levels = {fold(level): level for level in schema.levels.get(GROUP, [])}
-    protected = None if source.protected is None else levels.get(fold(source.protected), source.protected)
+    summary = summarise(schema, roles, left_out, list(first.columns))
     return Dataset(source.name, splits, schema, summary, notes + doubts, digest.hexdigest()[:32], protected)
 
 
@@ -209,47 +209,11 @@ def _allocate(rows: int, width: int, scratch: Path | None) -> np.ndarray:
         return np.memmap(file, np.float32, "w+", shape=(rows, width))
 
 
-def _label_notes(schema: Schema, y: Tensor, group: Tensor | None) -> list[str]:
-    """Warnings about the labels of the training rows."""
-    target, notes = schema.target, []
-    if not target.codes:
-        return notes
-    counts = torch.bincount(y.long(), minlength=len(target.classes))
-    if counts.count_nonzero() < 2:
-        only = target.classes[int(counts.argmax())]
-        raise DerandError(
-            f"The training rows hold the single class {only!r} of {target.column!r}. Add more rows."
-        )
-    if absent := [label for label, count in zip(target.classes, counts, strict=True) if not count]:
-        notes.append(f"No training row has the classes {absent} of {target.column!r}.")
-    if len(target.codes) > len(target.classes):
-        negatives = [label for label, code in target.codes.items() if not code]
-        notes.append(f"The labels {negatives} of {target.column!r} all count as negative.")
-    if group is not None and schema.kind == "binary":
-        levels = schema.levels[GROUP]
-        table = torch.bincount(2 * group + y, minlength=2 * len(levels)).view(-1, 2)
-        for level, label in (table == 0).nonzero().tolist()[:8]:
-            notes.append(
-                f"Group {levels[level]!r} has no {('negatives', 'positives')[label]} in the training rows."
-            )
-    return notes
-
-
-def _summary(
-    schema: Schema, roles: Roles, left_out: dict[str, str], header: list[str]
-) -> list[tuple[str, str, str]]:
-    """A line for each column that the user named or that is a feature, in the table's order."""
-    understood = {
-        "target": schema.target.describe(),
-        "reference": "earlier decisions",
-        "key": "hashed in place of the features",
-        "split": "the publisher's split",
-        "dropped": "listed in dataset.drop",
-    }
-    if roles.groups:
-        levels = schema.levels[GROUP]
-        understood["group"] = f"{len(levels)} groups: {', '.join(levels[:6])}{', ...' if levels[6:] else ''}"
-    lines = {name: (role, understood[role]) for name, role in roles.taken.items()}
-    lines |= {name: ("left out", reason) for name, reason in left_out.items()}
-    lines |= {feature.column: ("feature", feature.describe()) for feature in schema.features}
-    return [(name, *lines[name]) for name in header if name in lines]
+def _protected(schema: Schema, name: str | None) -> str | None:
+    if name is None or GROUP not in schema.attributes:
+        return None
+    group = schema.attributes[GROUP]
+    (code,) = group.encode([pd.Series([name])])
+    if code < 0:
+        raise DerandError(f"dataset.protected={name!r} is not a group. {nearest(name, group.levels)}")
+    return group.levels[code]

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from derand_torch.data.cells import tidy, to_arrow
+from derand_torch.data.cells import fold, tidy, to_arrow
 from derand_torch.data.dates import date_orders
 from derand_torch.data.options import DETECT, ReadOptions, option
 from derand_torch.data.rows import (
@@ -140,7 +140,7 @@ def _row_tables(
                 f"Row {start} of {path} is empty, so it is no header. Correct {option('header_row')}."
             )
     else:
-        start = find_header(head[:50], expected or headerless) + 1 if any(map(filled, head[:50])) else 0
+        start = find_header(head, expected or headerless) + 1
     header = head[start - 1]
     if headerless and len(header) == len(headerless) and not any(names_found([header], headerless)):
         header, start = list(headerless), start - 1
@@ -151,24 +151,21 @@ def _row_tables(
         )
 
     names, width = _unique_names(header), len(header)
-    # A column with neither a name nor a value is a spreadsheet's margin.
-    margins = [
-        index
-        for index in range(width)
-        if not header[index].strip() and not any(filled(row[index : index + 1]) for row in head[start:])
-    ]
-    kept = [index for index in range(width) if index not in margins]
     body = _even_rows(path, chain(head[start:], rows), header, start, padded=_magic(path) == b"PK\x03\x04")
     while batch := list(islice(body, max(1, CHUNK_CELLS // width))):
         cells = pc.utf8_trim_whitespace(pa.array(list(chain.from_iterable(batch)), pa.large_string()))
-        yield pa.table({names[index]: cells.take(np.arange(index, len(cells), width)) for index in kept})
+        yield pa.table(
+            {names[index]: cells.take(np.arange(index, len(cells), width)) for index in range(width)}
+        )
 
 
 def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, padded: bool) -> Iterator[Row]:
     """The rows that hold data, each as wide as the header."""
     width, short, first_short = len(header), 0, 0
+    last_number, last = 0, header
     for number, row in enumerate(rows, start + 1):
         if len(row) == width and row[0].strip() and row != header:
+            last_number, last = number, row
             yield row
         elif filled(row[width:]):
             raise DerandError(
@@ -180,9 +177,16 @@ def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, padded:
         elif filled(row) or (width == 1 and row == [""]):
             if len(row) < width and not padded and filled(header[len(row) :]):
                 short, first_short = short + 1, first_short or number
+            last_number, last = number, row
             yield row[:width] + [""] * (width - len(row))
+    if (
+        last_number
+        and filled(last) < width
+        and fold(last[0]).rstrip(":") in ("total", "totals", "grand total")
+    ):
+        raise DerandError(f"Row {last_number} of {path} is a total, not a data row. Remove it.")
     if short:
-        message = f"{short:,} rows of {path} end early, first row {first_short}. Absent cells are missing."
+        message = f"{path} has short rows ({short:,}, from row {first_short}). Their last cells are missing."
         warnings.warn(message, DerandWarning, stacklevel=2)
 
 

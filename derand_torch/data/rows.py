@@ -15,7 +15,8 @@ from derand_torch.data.cells import fold, fold_name
 from derand_torch.data.options import ReadOptions, option
 from derand_torch.errors import DerandError, nearest
 
-HEAD_ROWS = 200  # the header is looked for among these
+HEAD_ROWS = 200  # a file's form is judged by these
+HEADER_ROWS = 50  # the header is among so many rows that are not blank
 Row = list[str]
 
 
@@ -96,7 +97,7 @@ def _fit(head: list[str], separator: str, expected: Sequence[str]) -> tuple[int,
     if not rows:
         return 0, 0
     width, count = Counter(map(len, rows)).most_common(1)[0]
-    return max(names_found(rows, expected)), count if width > 1 else 0
+    return max(names_found(rows[:HEADER_ROWS], expected)), count if width > 1 else 0
 
 
 def sheet_rows(path: Path, options: ReadOptions, expected: Sequence[str]) -> Iterator[Row]:
@@ -151,9 +152,9 @@ def names_found(rows: list[Row], expected: Sequence[str]) -> list[int]:
 
 def find_header(head: list[Row], expected: Sequence[str]) -> int:
     """The first row that holds the most expected names and is as full as the table below it."""
-    candidates = [index for index, row in enumerate(head) if filled(row)]
+    candidates = [index for index, row in enumerate(head) if filled(row)][:HEADER_ROWS]
     width = max(filled(head[index]) for index in candidates)
-    found = names_found(head, expected)
+    found = names_found(head[: candidates[-1] + 1], expected)
 
     def is_full(row: Row) -> bool:
         unnamed_index = not row[0].strip()

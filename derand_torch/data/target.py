@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.data.cells import cell, fold
-from derand_torch.data.values import TRUTH, finite, look_up, parse_numbers, to_levels, to_numbers
+from derand_torch.data.values import TRUTH, TRUTH_WORDS, finite, look_up, parse_numbers, to_levels, to_numbers
 from derand_torch.errors import DerandError, nearest
 
 KINDS = ("binary", "multiclass", "regression")
@@ -34,13 +34,8 @@ class Target:
         levels = to_levels(column)
         _require_values(column, levels.isna())
         codes = self.codes
-        # 1, true and yes mean the positive class, unless the labels give one of them another meaning.
         if len(self.classes) == 2:
-            flipped = any(TRUTH.get(label, code) != code for label, code in codes.items())
-            if all(label in TRUTH for label in codes):
-                codes = {word: truth ^ flipped for word, truth in TRUTH.items()} | codes
-            elif not flipped:
-                codes = {word: truth for word, truth in TRUTH.items() if word not in "tfyn"} | codes
+            codes = _synonyms(codes) | codes
         indices = look_up(levels, codes)
         if (unknown := indices < 0).any():
             hint = nearest(column.iloc[unknown.argmax()], self.classes)
@@ -96,12 +91,20 @@ def fit_target(column: pd.Series, train: np.ndarray, kind: str | None, positive:
     return Target(name, kind or "binary", [negative, classes[chosen]], codes)
 
 
+def _synonyms(codes: dict[str, int]) -> dict[str, int]:
+    """The class that 1, true or yes, and 0, false or no, stand for, unless the labels leave it in doubt."""
+    if sorted(TRUTH.get(label, -1) for label in codes) == [0, 1]:
+        classes = {TRUTH[label]: code for label, code in codes.items()}
+        return {word: classes[truth] for word, truth in TRUTH.items()}
+    return {} if any(TRUTH_WORDS.get(label, code) != code for label, code in codes.items()) else TRUTH_WORDS
+
+
 def _positive(name: str, labels: list[str], positive: object) -> int:
     folded = [fold(label) for label in labels]
-    truthy = [index for index, label in enumerate(folded) if TRUTH.get(label) == 1]
     if positive is None:
-        if len(labels) == 2 and len(truthy) == 1 and folded != ["1", "2"]:
-            return truthy[0]
+        truths = [0 if label == "-1" else TRUTH.get(label, -1) for label in folded]
+        if sorted(truths) == [0, 1]:
+            return truths.index(1)
         raise DerandError(
             f"Target {name!r} has the labels {_listed(labels)}. Name the positive one: dataset.positive=..."
         )

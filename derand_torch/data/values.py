@@ -12,11 +12,23 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from derand_torch.data.cells import MISSING, PLACEHOLDERS, cell, distinct, fold, matches, tidy, to_arrow
+from derand_torch.data.cells import (
+    MISSING,
+    PLACEHOLDERS,
+    cell,
+    distinct,
+    flags,
+    fold,
+    is_temporal,
+    matches,
+    tidy,
+    to_arrow,
+)
 from derand_torch.data.options import option
 from derand_torch.errors import DerandError
 
-TRUTH = dict.fromkeys(("1", "true", "yes", "t", "y"), 1) | dict.fromkeys(("0", "false", "no", "f", "n"), 0)
+TRUTH_WORDS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+TRUTH = TRUTH_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}  # a letter alone may mean something else: `F`
 _GAPS = " '’\u00a0\u202f\u2009"
 _OTHER_MARK = {".": ",", ",": "."}
 _NUMBER = {
@@ -42,8 +54,10 @@ def to_numbers(column: pd.Series) -> np.ndarray | None:
 def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None) -> Parsed:
     """`span`, the range seen in training, settles `1,234` where the file does not."""
     array = to_arrow(column)
-    types = pa.types
-    if any(test(array.type) for test in (types.is_floating, types.is_integer, types.is_boolean)):
+    if is_temporal(array):
+        return np.full(len(array), np.nan), flags(array.is_valid())
+    numeric = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
+    if any(test(array.type) for test in numeric):
         values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return values, np.zeros(len(values), bool)
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
@@ -94,6 +108,7 @@ def _marks(point: np.ndarray, comma: np.ndarray) -> set[str]:
 
 def _readings(texts: pa.Array) -> list[np.ndarray]:
     """Each text's value with a decimal point, and with a decimal comma; NaN where it has none."""
+    texts = pc.utf8_normalize(texts, "NFKC")  # full-width digits, and spaces that do not break
     divisor = np.where(matches(texts, ".*%"), 100.0, 1.0)
     for pattern, replacement in (
         (rf"[{_GAPS}]*[$€£¥₹][{_GAPS}]*|[{_GAPS}]*%$|^'", ""),
