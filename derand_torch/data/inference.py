@@ -13,6 +13,7 @@ from derand_torch.errors import DerandError
 
 FEW = 20  # a column with no more distinct values than this can always be a category
 LEAK_ROWS = 20_000
+LEAK_SHARE = 0.8  # of the target's variance
 EMPTY, ID_LIKE = "empty in the training rows", "an id or free text"
 
 
@@ -84,8 +85,8 @@ def suspicion(feature: Feature, column: pd.Series, y: np.ndarray) -> str | None:
         bins = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
     else:
         bins = np.where(block.any(1), block.argmax(1) + 1, 0)
-    if _explained(bins, y) > 0.95:
-        return f"Column {feature.column!r} all but determines the target and may leak it. {advice}"
+    if (share := _explained(bins, y)) > LEAK_SHARE:
+        return f"Column {feature.column!r} alone explains {share:.0%} of the target and may leak it. {advice}"
     return None
 
 

@@ -100,7 +100,7 @@ def prepare(
     whole = len(sample) == len(labels)
     x, keys, digest = _encode(schema, [sample] if whole else source.chunks(), parts, scratch)
     for values in (y, *codes.values()):
-        digest.update(values.numpy())
+        digest.update(values.numpy().data)
     digest.update(json.dumps([schema.kind, schema.levels]).encode())
     rows = labels.index.to_numpy(np.int64)
     splits = {
@@ -186,13 +186,13 @@ def _encode(
             if done > count:
                 raise changed
             x[slots[where]] = features = schema.feature_matrix(block)[0]
-            digest.update(features)
+            digest.update(features.data)
             if schema.key:
                 keys[where] = to_keys(block[schema.key])
     if done < count:
         raise changed
     for values in (keys, slots, ends):
-        digest.update(values)
+        digest.update(values.data)
     return dict(zip(parts, np.split(x, ends[:-1]), strict=True)), keys if schema.key else None, digest
 
 

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from derand_torch.data.cells import fold, tidy, to_arrow
+from derand_torch.data.cells import fold, tidy
 from derand_torch.data.dates import date_orders
 from derand_torch.data.options import DETECT, ReadOptions, option
 from derand_torch.data.rows import (
@@ -70,7 +70,7 @@ def read_chunks(
                 continue
             frame = table.to_pandas(types_mapper=_DTYPES.get, ignore_metadata=True)
             frame.index = pd.RangeIndex(start, start := start + len(frame))
-            frame.attrs = spelling = spelling or _spelling(frame, options, separator)
+            frame.attrs = spelling = spelling or _spelling(table, options, separator)
             yield frame
     if not start:
         raise DerandError(f"{path} is empty: it has no data rows. It needs a header and at least one row.")
@@ -191,7 +191,7 @@ def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, padded:
 
 
 def _unique_names(header: Sequence[str]) -> list[str]:
-    """Names for unnamed and repeated columns. A repeat differs in spaces only, so that using it is refused."""
+    """Names for unnamed and repeated columns. A repeat gains only a space, so using it is refused."""
     names: dict[str, None] = {}
     for index, text in enumerate(header):
         name = tidy(text) or f"Unnamed: {index}"
@@ -201,12 +201,11 @@ def _unique_names(header: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _spelling(frame: pd.DataFrame, options: ReadOptions, separator: str | None) -> dict[str, object]:
+def _spelling(table: pa.Table, options: ReadOptions, separator: str | None) -> dict[str, object]:
     """How the file writes numbers and dates, judged once, by its first chunk."""
-    columns = [to_arrow(column) for _, column in frame.items() if isinstance(column.dtype, pd.StringDtype)]
-    texts = (
-        pa.chunked_array([column.cast(pa.string()) for column in columns], pa.string()).unique().drop_null()
-    )
+    textual = (pa.string(), pa.large_string())
+    columns = [column.unique().cast(pa.string()) for column in table.columns if column.type in textual]
+    texts = pa.chunked_array(columns, pa.string()).combine_chunks().drop_null()
     # A program that writes decimal commas does not separate cells with commas.
     marks = decimal_marks(texts) or ({"."} if separator in (",", None) else set())
     orders = date_orders(texts)

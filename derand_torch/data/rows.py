@@ -38,10 +38,10 @@ def text_rows(path: Path, options: ReadOptions, expected: Sequence[str]) -> tupl
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     with io.TextIOWrapper(open_bytes(path), encoding, newline="") as file:
         try:
-            yield file.readline().lstrip("\ufeff")
-            for line in file:
-                if line != "\x1a":  # the end-of-file mark of old Windows programs
-                    yield line
+            # In blocks of whole lines, since reading a compressed file by the line is slow.
+            while block := file.read(2**20) + file.readline():
+                # A byte-order mark, and the end-of-file mark of old Windows programs.
+                yield from io.StringIO(block.lstrip("\ufeff").rstrip("\x1a"), newline="")
         except UnicodeError as error:
             raise DerandError(f"{path} is not {encoding} text. Set {option('encoding')}.") from error
 

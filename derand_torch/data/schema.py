@@ -135,7 +135,7 @@ class Schema:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         try:
-            parts = {
+            parts: dict[str, Any] = {
                 "target": Target(**saved["target"]),
                 "features": [
                     ENCODINGS[fields.pop("encoding")](**fields) for fields in map(dict, saved["features"])

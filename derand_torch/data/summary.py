@@ -10,7 +10,8 @@ from derand_torch.errors import DerandError
 
 def check_labels(schema: Schema, y: Tensor, group: Tensor | None) -> list[str]:
     """Warnings about the labels of the training rows, or an error if nothing can be learned from them."""
-    target, notes = schema.target, []
+    target = schema.target
+    notes: list[str] = []
     if not target.codes:
         return notes
     counts = torch.bincount(y.long(), minlength=len(target.classes))
