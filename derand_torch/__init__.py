@@ -1,1 +1,49 @@
-"""derand_torch."""
+"""Train under rate constraints, then ship one deterministic model that keeps the rates.
+
+The names in `__all__` are the public interface. Subpackages are private and may change.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that loading a model pulls in neither Lightning nor SciPy.
+_EXPORTS = {
+    "errors": ["DerandError", "DerandWarning"],
+    "rates.basic": [
+        "accuracy", "churn", "error", "fpr", "fscore", "positive_rate", "precision", "recall", "share",
+        "squared_error", "tpr",
+    ],
+    "rates.expressions": ["Constraint", "Rate", "gap"],
+    "rates.presets": ["demographic_parity", "equal_opportunity", "equalized_odds", "four_fifths"],
+    "rates.problem": ["Problem"],
+    "strategies.auto": ["Auto"],
+    "strategies.balanced": ["Balanced"],
+    "strategies.best_iterate": ["BestIterate"],
+    "strategies.draw": ["Draw"],
+    "strategies.hashing": ["Hashing"],
+    "strategies.lsh": ["LSH"],
+    "strategies.threshold": ["Threshold"],
+    "strategies.varbin": ["VarBin"],
+    "export.foreign": ["from_fairlearn", "from_probabilities", "from_scorer"],
+    "export.saving": ["load", "save"],
+    "training.derandomize": ["Derandomize"],
+    "training.lagrangian": ["Lagrangian"],
+    "training.metrics": ["Objective", "Violation"],
+    "training.modules": ["Linear", "MLP"],
+}  # fmt: skip
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

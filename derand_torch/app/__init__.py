@@ -1,0 +1,1 @@
+"""The Hydra application, the commands, tracking and the report."""

@@ -1,0 +1,68 @@
+"""The `derand` command. It imports a command's libraries only once that command runs."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from derand_torch import __version__
+from derand_torch.errors import DerandError, DerandWarning, nearest
+
+COMMANDS = {
+    "train": "train, derandomize and track a model; takes Hydra overrides",
+    "predict": "decide on the rows of a file",
+    "audit": "certify a model on labelled rows, and search for subgroups that it treats badly",
+    "export": "write a model as an ONNX or torch.export graph",
+    "compare": "tabulate and plot tracked runs",
+    "ui": "open the MLflow dashboard",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    with warnings.catch_warnings():
+        if not sys.warnoptions:
+            warnings.showwarning = _show_ours
+        try:
+            return _dispatch(argv) or 0
+        except BrokenPipeError:  # the reader of the output, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (DerandError, OSError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 130
+
+
+def _dispatch(argv: list[str]) -> int | None:
+    parser = argparse.ArgumentParser(
+        prog="derand", description="Deterministic models under rate constraints."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()
+    }
+    name = argv[0] if argv else "--help"
+    if name.startswith("-"):
+        parser.parse_args([name])
+    if name not in COMMANDS:
+        raise DerandError(f"There is no command {name!r}. {nearest(name, COMMANDS)}")
+    command = import_module(f"derand_torch.app.commands.{name}")
+    if name == "train":  # Hydra reads these arguments
+        return command.run(argv[1:])
+    command.add_arguments(parsers[name])
+    return command.run(parser.parse_args(argv))
+
+
+def _show_ours(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+    """Libraries' warnings are for developers, who get them with PYTHONWARNINGS=default."""
+    if issubclass(category, DerandWarning):
+        print(f"Warning: {message}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Saving, loading, ONNX, the MLflow model, and other libraries' models."""

@@ -1,0 +1,1 @@
+"""Bounds, the certificate and the subgroup audit."""

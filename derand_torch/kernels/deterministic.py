@@ -1,0 +1,152 @@
+"""The deterministic modules that strategies produce."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from derand_torch.kernels.hashing import RANGE
+from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.members import Members
+from derand_torch.kernels.part import Part
+from derand_torch.kernels.projection import View
+from derand_torch.kernels.selectors import Selector
+
+_BLOCK = 2**15  # rows decided at once, so that memory does not grow with the batch
+
+
+class Explanation(NamedTuple):
+    """Why each row got its decision. `member` and `cluster` are −1 where none was chosen."""
+
+    decision: Tensor
+    member: Tensor
+    cluster: Tensor
+    probability: Tensor  # the ensemble's: of a positive (per head), of the decided class, or its mean value
+
+
+def whole_weights(weights: Tensor) -> Tensor:
+    """Probabilities as integers that sum to RANGE, so that sums of them are exact.
+
+    >>> whole_weights(torch.tensor([1.0, 3.0])).tolist()
+    [1073741824, 3221225472]
+    """
+    ends = (weights.double().cumsum(0) / weights.double().sum() * RANGE).round().long()
+    return ends.diff(prepend=ends.new_zeros(1))
+
+
+def class_at(position: Tensor, mass: Tensor) -> Tensor:
+    """The inverse CDF over classes, highest first, of `mass` `[rows, classes]` out of RANGE.
+
+    With two classes this is the paper's f(x) ≥ (2h − 1)/2k, for h = position + 1.
+
+    >>> class_at(torch.tensor([2, 3]), torch.tensor([[RANGE - 3, 3]] * 2)).tolist()
+    [1, 0]
+    """
+    return (mass.cumsum(1)[:, :-1] < (RANGE - position)[:, None]).long().sum(1)
+
+
+class Deterministic(Part):
+    """Call it as the trained module was called. It returns decisions, not scores.
+
+    It runs on its input's device. Moving it there first saves a copy of its weights on every call.
+    """
+
+    members: Members
+    weights: Tensor  # [members], out of RANGE
+    origin: Mapping[str, Any] = MappingProxyType({})  # how its strategy arrived at it, for the certificate
+
+    def forward(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Tensor:
+        inputs = Inputs(args, kwargs)
+        if torch.compiler.is_exporting():
+            return self.decide(self.members.view(inputs, key, *self.readers()))
+        return torch.cat(self._in_blocks(type(self).decide, inputs, key))
+
+    def explain(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Explanation:
+        blocks = self._in_blocks(Deterministic._explain, Inputs(args, kwargs), key)
+        return Explanation(*(torch.cat(column) for column in zip(*blocks, strict=True)))
+
+    def readers(self) -> tuple[Part, ...]:
+        """The parts besides the members whose projections a view must hold."""
+        return ()
+
+    def decide(self, view: View) -> Tensor:
+        raise NotImplementedError
+
+    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+        """The member and cluster behind each decision."""
+        raise NotImplementedError
+
+    def mass(self, votes: Tensor) -> Tensor:
+        """The members' weighted sum of indicators `[rows, width]`, out of RANGE."""
+        return (self.members.output.indicators(votes) * self.weights.double()[:, None]).sum(1)
+
+    def _explain(self, view: View) -> Explanation:
+        output, votes, decision = self.members.output, self.members(view), self.decide(view)
+        mean = self.mass(votes) / RANGE
+        probability = mean.gather(1, decision[:, None]) if output.kind == "multiclass" else mean
+        return Explanation(decision, *self.trace(view, votes, decision), probability.squeeze(1))
+
+    def _in_blocks(self, fn: Callable[[Any, View], Any], inputs: Inputs, key: Tensor | None) -> list[Any]:
+        device = inputs.tensors()[0].device
+        model = self if device == self.weights.device else deepcopy(self).to(device)
+        rows = min(_BLOCK, max(256, 2**22 // self.members.offsets.numel()))
+        with torch.no_grad():
+            return [
+                fn(model, model.members.view(inputs[b], None if key is None else key[b], *model.readers()))
+                for b in inputs.blocks(rows)
+            ]
+
+
+class Vote(Deterministic, tag="vote"):
+    """The weighted majority, the most probable class, or the weighted mean."""
+
+    def __init__(self, members: Members, weights: Tensor) -> None:
+        super().__init__(members=members, weights=weights)
+
+    def decide(self, view: View) -> Tensor:
+        output, mean = self.members.output, self.mass(self.members(view)) / RANGE
+        return output.decide(mean - 0.5 if output.kind == "binary" else mean)
+
+    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+        none = torch.full((len(votes),), -1, device=votes.device)
+        return (none + 1 if len(self.members) == 1 else none), none
+
+
+class ByMember(Deterministic, tag="by_member"):
+    """The member whose interval of cumulative weight holds the row's position decides, and only it runs."""
+
+    selector: Selector
+
+    def __init__(self, members: Members, weights: Tensor, selector: Selector) -> None:
+        super().__init__(members=members, weights=weights, selector=selector)
+
+    def readers(self) -> tuple[Part, ...]:
+        return (self.selector,)
+
+    def decide(self, view: View) -> Tensor:
+        return self.members(view, self._member_at(self.selector(view)[1]))
+
+    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+        cluster, position = self.selector(view)
+        return self._member_at(position), cluster
+
+    def _member_at(self, position: Tensor) -> Tensor:
+        return torch.bucketize(position, self.weights.cumsum(0), right=True)
+
+
+class ByProbability(ByMember, tag="by_probability"):
+    """The class whose interval of the ensemble's probability holds the row's position."""
+
+    def decide(self, view: View) -> Tensor:
+        mass, position = self.mass(self.members(view)), self.selector(view)[1].double()
+        return (mass[:, 0] > position).long() if mass.shape[1] == 1 else class_at(position, mass)
+
+    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+        """The class's interval is shared out among the members that vote for it, in their order."""
+        cluster, position = self.selector(view)
+        within = position - ((votes > decision[:, None]) * self.weights).sum(1)
+        ends = ((votes == decision[:, None]) * self.weights).cumsum(1)
+        return (ends <= within[:, None]).sum(1), cluster

@@ -1,0 +1,75 @@
+"""The arguments of a model's call, treated as a batch of rows."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Numbers per chunk: on a CPU the temporaries should stay in cache, elsewhere only in memory.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**26
+
+
+def chunks(x: Tensor) -> Sequence[Tensor]:
+    """Split `[rows, width]` into blocks of rows. An exported graph has no loop, so it gets one block."""
+    if torch.compiler.is_exporting():
+        return [x]
+    size = _CPU_CHUNK if x.is_cpu else _DEVICE_CHUNK
+    return x.split(max(1, size // max(1, x.shape[1])))
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.unsqueeze(1) if x.ndim == 1 else x.flatten(1)
+
+
+def _map(fn: Callable[..., Tensor], first: Any, *rest: Any) -> Any:
+    """Apply `fn` across the matching per-row tensors of equally nested structures."""
+    if isinstance(first, Tensor) and first.ndim:
+        return fn(first, *rest)
+    if isinstance(first, Mapping):
+        return {name: _map(fn, first[name], *(other[name] for other in rest)) for name in sorted(first)}
+    if isinstance(first, tuple | list):
+        items = [_map(fn, *same) for same in zip(first, *rest, strict=True)]
+        return first._make(items) if hasattr(first, "_make") else type(first)(items)
+    return first
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Positional and keyword arguments whose tensors, however nested, have one entry per row."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def join(batches: Sequence["Inputs"]) -> "Inputs":
+        if len(batches) == 1:
+            return batches[0]
+        return Inputs(*_map(lambda *same: torch.cat(same), *((one.args, one.kwargs) for one in batches)))
+
+    def map(self, fn: Callable[[Tensor], Any]) -> "Inputs":
+        return Inputs(*_map(fn, (self.args, self.kwargs)))
+
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        self.map(found.append)
+        return found
+
+    @property
+    def rows(self) -> int:
+        return self.tensors()[0].shape[0]
+
+    def __getitem__(self, rows: Tensor | slice) -> "Inputs":
+        return self.map(lambda tensor: tensor[rows])
+
+    def blocks(self, rows: int) -> Iterator[slice]:
+        return (slice(start, start + rows) for start in range(0, max(1, self.rows), rows))
+
+    def features(self, width: int | None = None) -> Tensor:
+        """All numbers of each row, as float32 `[rows, width]`; sequences are cut or padded to fit."""
+        parts = [as_matrix(tensor).float() for tensor in self.tensors()]
+        x = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if width is None or width == x.shape[1]:
+            return x
+        return torch.nn.functional.pad(x, (0, width - x.shape[1]))

@@ -1,0 +1,207 @@
+"""An ensemble's members. Each is a network plus an offset to its scores, so many can share one network."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from derand_torch.errors import DerandError
+from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.output import Output
+from derand_torch.kernels.part import Part
+from derand_torch.kernels.projection import Directions, Grid, View
+
+_NETWORK_BLOCK = 2**19  # input numbers per call of a network, which bounds its activations
+
+Entry = int | str | None
+
+
+class Zero(Part, tag="zero"):
+    """The network of a constant member."""
+
+    width: int
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width=width)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        first = Inputs(args, kwargs).tensors()[0]
+        return first.new_zeros(first.shape[0], self.width, dtype=torch.float64)
+
+
+class LinearBank(Part, tag="linear_bank"):
+    """Linear networks as one exact matrix product."""
+
+    directions: Directions
+    bias: Tensor  # [networks, width]
+
+    def __init__(self, directions: Directions, bias: Tensor) -> None:
+        super().__init__(directions=directions, bias=bias)
+
+    def forward(self, view: View, source: Tensor | None = None) -> Tensor:
+        if (given := view.inputs.features().shape[1]) != (width := self.directions.weight.shape[1]):
+            raise DerandError(f"The model takes {width} features a row, but got {given}.")
+        scores = view.along(self.directions).unflatten(1, tuple(self.bias.shape))
+        return scores + self.bias if source is None else pick(scores, source) + self.bias[source]
+
+    def subset(self, networks: Tensor) -> "LinearBank":
+        rows = torch.arange(self.bias.numel(), device=self.bias.device).view_as(self.bias)[networks].flatten()
+        return LinearBank(
+            Directions(self.directions.weight[rows], self.directions.unit[rows]), self.bias[networks]
+        )
+
+
+class NetworkBank(Part, tag="network_bank"):
+    """Any networks, run in float64 unless they cannot be.
+
+    `path` is the attribute at which the network sat in the user's module. `entry` picks the scores out of a
+    tuple or dict, where that is what the network returns.
+    """
+
+    networks: nn.ModuleList
+    width: int
+    float64: bool
+    path: str
+    entry: Entry
+
+    def __init__(
+        self, networks: Sequence[nn.Module], width: int, float64: bool, path: str = "", entry: Entry = None
+    ) -> None:
+        super().__init__(
+            networks=nn.ModuleList(networks), width=width, float64=float64, path=path, entry=entry
+        )
+        self.requires_grad_(False)
+
+    def forward(self, view: View, source: Tensor | None = None) -> Tensor:
+        inputs, device = view.inputs, view.inputs.tensors()[0].device
+        if source is None or torch.compiler.is_exporting() or device.type == "meta":
+            scores = torch.stack([self._run(network, inputs) for network in self.networks], dim=1)
+            return scores if source is None else pick(scores, source)
+        scores = torch.empty(inputs.rows, self.width, dtype=torch.float64, device=device)
+        for index, network in enumerate(self.networks):
+            if len(rows := (source == index).nonzero()[:, 0]):
+                scores[rows] = self._run(network, inputs.map(lambda x: x.index_select(0, rows)))
+        return scores
+
+    def _run(self, network: nn.Module, inputs: Inputs) -> Tensor:
+        dtype = torch.float64 if self.float64 else torch.float32
+        return scores_of(network, inputs, self.width, self.entry, dtype).double()
+
+    def subset(self, networks: Tensor) -> "NetworkBank":
+        return NetworkBank(**self.fields() | {"networks": [self.networks[i] for i in networks.tolist()]})
+
+
+def scores_of(network: nn.Module, inputs: Inputs, width: int, entry: Entry, dtype: torch.dtype) -> Tensor:
+    """A network's scores `[rows, width]`, computed a block of rows at a time from float32 inputs."""
+
+    def run(block: Inputs) -> Tensor:
+        block = block.map(lambda x: x.float().to(dtype) if x.is_floating_point() else x)
+        scores = network(*block.args, **block.kwargs)
+        return (scores if isinstance(scores, Tensor) else scores[entry]).reshape(-1, width)
+
+    if torch.compiler.is_exporting():
+        return run(inputs)
+    per_row = sum(tensor.shape[1:].numel() for tensor in inputs.tensors())
+    rows = min(4096, max(1, _NETWORK_BLOCK // per_row))
+    with torch.no_grad():
+        return torch.cat([run(inputs[block]) for block in inputs.blocks(rows)])
+
+
+def pick(per_choice: Tensor, choice: Tensor) -> Tensor:
+    """Row i's entry `choice[i]` of `[rows, choices, width]`."""
+    return per_choice.gather(1, choice[:, None, None].expand(-1, 1, per_choice.shape[2]))[:, 0]
+
+
+class Members(Part, tag="members"):
+    """Member j scores with network `source[j]` of the bank, and adds `offsets[j]`.
+
+    `reads` lists the entries that the networks read where their input is a dict. The others, such as a
+    batch's labels, are ignored and never hashed.
+    """
+
+    grid: Grid
+    bank: LinearBank | NetworkBank
+    source: Tensor
+    offsets: Tensor
+    reads: list[str] | None
+
+    def __init__(
+        self,
+        meaning: dict[str, Any],
+        grid: Grid,
+        bank: LinearBank | NetworkBank,
+        source: Tensor,
+        offsets: Tensor,
+        reads: list[str] | None = None,
+    ) -> None:
+        super().__init__(meaning=meaning, grid=grid, bank=bank, source=source, offsets=offsets, reads=reads)
+        self.output = Output(**meaning)
+
+    @staticmethod
+    def of(
+        networks: Sequence[nn.Module],
+        output: Output,
+        inputs: Inputs,
+        source: Tensor | None = None,
+        offsets: Tensor | None = None,
+        **location: Any,
+    ) -> "Members":
+        """Freeze copies of `networks` for rows like `inputs`. By default each network is one member."""
+        features = inputs.features()
+        grid, device = Grid.fit(features), features.device
+        if source is None or offsets is None:
+            source, offsets = torch.arange(len(networks)), torch.zeros(len(networks), output.width)
+        bank: LinearBank | NetworkBank
+        if all(type(network) in (nn.Linear, Zero) for network in networks):
+            bank = _linear_bank(networks, grid, output.width)
+        else:
+            bank = _network_bank(networks, inputs, output.width, **location)
+        reads = sorted(inputs.args[0]) if inputs.args and isinstance(inputs.args[0], Mapping) else None
+        return Members(asdict(output), grid, bank, source, offsets.double(), reads).to(device)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def subset(self, chosen: Tensor) -> "Members":
+        chosen = chosen.to(self.source.device)
+        networks, source = self.source[chosen].unique(return_inverse=True)
+        bank = self.bank.subset(networks)
+        return Members(asdict(self.output), self.grid, bank, source, self.offsets[chosen], self.reads)
+
+    def view(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> View:
+        if self.reads is not None:
+            first, *rest = inputs.args
+            inputs = Inputs(({name: first[name] for name in self.reads}, *rest), inputs.kwargs)
+        return View(inputs, key, self.grid, self, *readers)
+
+    def forward(self, view: View, member: Tensor | None = None) -> Tensor:
+        """Every member's decision `[rows, members, ...]`, or only that of each row's own `member`."""
+        if member is None:
+            return self.output.decide(self.bank(view).index_select(1, self.source) + self.offsets)
+        scores = self.bank(view, self.source.index_select(0, member))
+        return self.output.decide(scores + self.offsets.index_select(0, member))
+
+
+def _linear_bank(networks: Sequence[nn.Module], grid: Grid, width: int) -> LinearBank:
+    weight = torch.zeros(len(networks), width, grid.width, dtype=torch.float64)
+    bias = torch.zeros(len(networks), width, dtype=torch.float64)
+    for index, network in enumerate(networks):
+        if isinstance(network, nn.Linear):
+            weight[index] = network.weight.detach()
+            bias[index] = 0 if network.bias is None else network.bias.detach()
+    return LinearBank(grid.directions(weight.flatten(0, 1)), bias)
+
+
+def _network_bank(networks: Sequence[nn.Module], inputs: Inputs, width: int, **location: Any) -> NetworkBank:
+    device = inputs.tensors()[0].device
+    probe = View(inputs[:2], None, None)
+    try:
+        bank = NetworkBank([deepcopy(each).to(device).double() for each in networks], width, True, **location)
+        bank(probe)
+    except RuntimeError:  # a forward that casts to float32 itself cannot meet float64 weights
+        bank = NetworkBank([deepcopy(each).to(device).float() for each in networks], width, False, **location)
+        bank(probe)
+    return bank

@@ -1,0 +1,1 @@
+"""Rate expressions, constraints, presets, their text form, and their arithmetic on counts."""

@@ -1,0 +1,164 @@
+"""The basic rates. Each says what one row adds to its numerator and to its denominator.
+
+All take `column=value` to pick rows, `label=` to pick a class and `head=` to pick one of several outputs.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.rates.expressions import Basic, Definition, Value
+
+
+@dataclass(frozen=True)
+class Case:
+    """Every kind of row `[cells, 1]` against every decision `[1, classes]` that it could get."""
+
+    y: Tensor
+    decision: Tensor
+    label: int  # the class that counts as positive
+    reference: Tensor  # the earlier decision, for churn
+
+    @property
+    def positive(self) -> Tensor:
+        return self.y == self.label
+
+    @property
+    def accepted(self) -> Tensor:
+        return self.decision == self.label
+
+
+@dataclass(frozen=True)
+class RegressionCase:
+    """Unit vectors over a regression's events: squared error, being at or above each edge, and any row."""
+
+    edges: tuple[float, ...]
+
+    def event(self, index: int) -> Tensor:
+        return torch.eye(len(self.edges) + 2, dtype=torch.float64)[index]
+
+    def at_least(self, edge: float) -> Tensor:
+        return self.event(1 + self.edges.index(edge))
+
+
+RATES: dict[str, Callable[..., Basic]] = {}
+
+
+def _rate(
+    better: int = 0,
+    needs: str = "rows",
+    per_class: bool = True,
+    ratio: bool = False,
+    regression: bool = False,
+    binomial: bool = True,
+) -> Callable[[Callable[..., tuple[Any, Any]]], Callable[..., Basic]]:
+    """Turn a counting rule into the function that users call, and make it known to the parser."""
+
+    def register(count: Callable[..., tuple[Any, Any]]) -> Callable[..., Basic]:
+        name = count.__name__
+        definition = Definition(name, count, better, needs, per_class, ratio, regression, binomial)
+        own = list(inspect.signature(count).parameters.values())[1:]
+
+        def build(*args: Value, label: Value | None = None, head: int | None = None, **where: Any) -> Basic:
+            named = {p.name: where.pop(p.name) for p in own if p.name in where}
+            arguments = _bind(name, own, args, named)
+            if label is not None and not per_class:
+                raise DerandError(f"{name}() covers all classes, so it takes no label=.")
+            picks = tuple(sorted((column, _value(column, value)) for column, value in where.items()))
+            return Basic(definition, arguments, picks, label, head)
+
+        build.__name__, build.__qualname__, build.__doc__ = name, name, count.__doc__
+        build.__module__ = count.__module__
+        RATES[name] = build
+        return build
+
+    return register
+
+
+def _bind(name: str, own: list[inspect.Parameter], args: Any, named: dict[str, Any]) -> tuple[Value, ...]:
+    usage = f"Write {name}({', '.join([*(p.name for p in own), 'column=value'])}), where column=value is optional."
+    try:
+        bound = inspect.Signature(own).bind(*args, **named)
+    except TypeError:
+        raise DerandError(usage) from None
+    bound.apply_defaults()
+    if any(isinstance(v, str) != (p.annotation is str) for p, v in zip(own, bound.args, strict=True)):
+        raise DerandError(usage)
+    return tuple(_value(name, value) for value in bound.args)
+
+
+def _value(column: str, value: Any) -> Value:
+    value = value.item() if hasattr(value, "item") else value
+    if not isinstance(value, Value):
+        raise DerandError(f"{column} takes one number or text, not {value!r}.")
+    return int(value) if isinstance(value, bool) else value
+
+
+@_rate(better=-1, per_class=False)
+def error(case: Case) -> tuple[Any, Any]:
+    """P(decision ≠ label)."""
+    return case.decision != case.y, 1
+
+
+@_rate(better=1, per_class=False)
+def accuracy(case: Case) -> tuple[Any, Any]:
+    """P(decision = label)."""
+    return case.decision == case.y, 1
+
+
+@_rate()
+def positive_rate(case: Case) -> tuple[Any, Any]:
+    """P(decision positive)."""
+    return case.accepted, 1
+
+
+@_rate(better=1, needs="positive rows")
+def tpr(case: Case) -> tuple[Any, Any]:
+    """P(decision positive | label positive), also called recall."""
+    return case.accepted & case.positive, case.positive
+
+
+@_rate(better=-1, needs="negative rows")
+def fpr(case: Case) -> tuple[Any, Any]:
+    """P(decision positive | label negative)."""
+    return case.accepted & ~case.positive, ~case.positive
+
+
+@_rate(better=1, needs="positive rows", ratio=True)
+def precision(case: Case) -> tuple[Any, Any]:
+    """P(label positive | decision positive)."""
+    return case.accepted & case.positive, case.accepted
+
+
+@_rate(better=1, needs="positive rows", ratio=True, binomial=False)
+def fscore(case: Case, beta: float = 1) -> tuple[Any, Any]:
+    """(1 + β²)·TP / (β²·positives + accepted): the weighted harmonic mean of precision and recall."""
+    positive, accepted = case.positive.double(), case.accepted.double()
+    return (1 + beta**2) * positive * accepted, beta**2 * positive + accepted
+
+
+@_rate(better=-1, per_class=False)
+def churn(case: Case, reference: str = "reference") -> tuple[Any, Any]:
+    """P(decision ≠ the earlier decision in the column `reference`)."""
+    return case.decision != case.reference, 1
+
+
+@_rate(better=-1, per_class=False, regression=True, binomial=False)
+def squared_error(case: RegressionCase) -> tuple[Any, Any]:
+    """The mean of (prediction − target)²."""
+    return case.event(0), case.event(-1)
+
+
+@_rate(per_class=False, regression=True)
+def share(case: RegressionCase, low: float, high: float) -> tuple[Any, Any]:
+    """P(low ≤ prediction < high), on the scale of 0 to 1. The first and last bins are open-ended."""
+    from_low = case.at_least(low) if low > 0 else case.event(-1)
+    return from_low - (case.at_least(high) if high < 1 else 0), case.event(-1)
+
+
+recall = RATES["recall"] = tpr

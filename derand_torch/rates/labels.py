@@ -1,0 +1,83 @@
+"""What is known about rows besides the model's inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.kernels.output import Output
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each tensor has one entry per row. `weight` is how many rows of the data a sampled row stands for."""
+
+    y: Tensor
+    attributes: dict[str, Tensor] = field(default_factory=dict)
+    key: Tensor | None = None
+    weight: Tensor | None = None
+
+    @staticmethod
+    def of(y: Any, group: Any = None, key: Any = None, **columns: Any) -> "Labels":
+        if group is not None:
+            columns |= group if isinstance(group, Mapping) else {"group": group}
+        y = _column("y", y, None)
+        attributes = {name: _column(name, values, y) for name, values in sorted(columns.items())}
+        return Labels(y, attributes, None if key is None else _column("key", key, y))
+
+    @staticmethod
+    def join(parts: Sequence["Labels"]) -> "Labels":
+        def column(name: str) -> Any:
+            return None if getattr(parts[0], name) is None else torch.cat([getattr(p, name) for p in parts])
+
+        attributes = {name: torch.cat([p.attributes[name] for p in parts]) for name in parts[0].attributes}
+        return Labels(column("y"), attributes, column("key"), column("weight"))
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "Labels":
+        key, weight = (None if tensor is None else fn(tensor) for tensor in (self.key, self.weight))
+        return Labels(fn(self.y), {name: fn(v) for name, v in self.attributes.items()}, key, weight)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Labels":
+        return self.map(lambda tensor: tensor[rows])
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+
+def _column(name: str, values: Any, like: Tensor | None) -> Tensor:
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.tensor(values.tolist() if hasattr(values, "tolist") else values)
+        except (TypeError, ValueError, RuntimeError):
+            raise DerandError(
+                f"{name} must be numbers, one per row. Number its values from 0, and give their "
+                f"names as Problem(levels={{{name!r}: [...]}})."
+            ) from None
+    rows = values.shape[:1].numel() if like is None else len(like)
+    if values.numel() != rows:
+        raise DerandError(
+            f"{name} has shape {list(values.shape)}, but needs one value for each of {rows} rows. "
+            "Pass class indices rather than one-hot rows, and several columns by name."
+        )
+    return values.reshape(-1) if like is None else values.reshape(-1).to(like.device)
+
+
+def check_labels(labels: Labels, output: Output, references: Sequence[str]) -> None:
+    """Refuse values that counting would misread."""
+    if not labels.y.isfinite().all():
+        raise DerandError("y holds NaN or infinite values. Remove those rows.")
+    for name, values in labels.attributes.items():
+        if values.is_floating_point() and not (values == values.round()).all():
+            raise DerandError(f"{name} must hold whole numbers. Number its values from 0.")
+    if output.kind == "regression":
+        return
+    for name, values in [("y", labels.y), *((n, labels.attributes.get(n, labels.y)) for n in references)]:
+        values = values.double()
+        if len(wrong := values[(values != values.round()) | (values < 0) | (values >= output.classes)]):
+            raise DerandError(
+                f"{name} holds {wrong[0].item():g}, but the scores stand for classes 0 to {output.classes - 1}. "
+                "Number the classes from 0, or for regression set objective=dr.squared_error()."
+            )

@@ -1,0 +1,205 @@
+"""Reads constraints and objectives from text, by recursive descent. Nothing in the text is executed.
+
+constraint = sum (("<=" | ">=") sum)+ | preset call
+sum        = product (("+" | "-") product)*
+product    = factor (("*" | "/") factor)*
+factor     = "-" factor | number | text | "(" sum ")" | name "(" [name or text "="] sum, ... ")"
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
+
+from derand_torch.errors import DerandError, nearest
+from derand_torch.rates.basic import RATES
+from derand_torch.rates.class_means import MEANS, ClassMean
+from derand_torch.rates.expressions import Basic, Constraint, Rate, gap
+from derand_torch.rates.presets import PRESETS
+
+MAX_DEPTH, MAX_LENGTH = 40, 20_000
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "gap": gap,
+    **PRESETS,
+    **{name: partial(ClassMean, name) for name in MEANS},
+}
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_TOKEN = re.compile(
+    r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>[^\W\d]\w*)"""
+    r"""|(?P<text>'(?:[^']|'')*'|"(?:[^"]|"")*")|(?P<symbol><=|>=|==|\S)|(?P<end>\Z))"""
+)
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    start: int
+
+
+def parse_constraints(text: str) -> list[Constraint]:
+    """
+    >>> parse_constraints("0.1 <= tpr(sex='Female') - 0.95*tpr() <= 0.2")[1]
+    tpr(sex='Female') - 0.95 * tpr() <= 0.2
+    """
+    parser = _Parser(text)
+    sides, relations = [parser.sum()], []
+    if isinstance(sides[0], list):
+        parser.expect("")
+        return sides[0]
+    while parser.token.text or not relations:
+        if parser.token.text not in ("<=", ">="):
+            parser.fail("Expected <= or >=. For equality, bound abs(a - b).")
+        relations.append(parser.advance())
+        sides.append(parser.sum())
+    constraints = []
+    for relation, (left, right) in zip(relations, pairwise(sides), strict=True):
+        if not isinstance(left, Rate) and not isinstance(right, Rate):
+            parser.fail("One side must hold a rate, such as tpr().", relation)
+        compare = operator.le if relation.text == "<=" else operator.ge
+        constraints.append(parser.apply(relation, compare, left, right))
+    return constraints
+
+
+def parse_objective(text: str) -> tuple[Rate, bool | None]:
+    """The rate, and whether to maximise it if the text says.
+
+    >>> parse_objective("maximize tpr() - fpr()")
+    (tpr() - fpr(), True)
+    """
+    parser, maximize = _Parser(text), None
+    if parser.token.text.lower() in ("maximize", "maximise", "minimize", "minimise"):
+        maximize = parser.advance().text.lower().startswith("max")
+    first, rate = parser.token, parser.sum()
+    parser.expect("")
+    if not isinstance(rate, Rate):
+        parser.fail("An objective must hold a rate, such as error().", first)
+    return rate, maximize
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise DerandError(f"An expression may have {MAX_LENGTH:,} characters. Split it into several.")
+        self.text, self.position, self.depth = text, 0, 0
+        self.tokens = [
+            _Token(kind, match[kind], match.start(kind))
+            for match in _TOKEN.finditer(text)
+            if (kind := match.lastgroup)
+        ]
+
+    @property
+    def token(self) -> _Token:
+        return self.tokens[self.position]
+
+    def advance(self) -> _Token:
+        token = self.token
+        self.position += token.kind != "end"
+        return token
+
+    def expect(self, symbol: str) -> None:
+        if self.token.text != symbol:
+            self.fail(f"Expected {symbol!r}." if symbol else "Expected the end.")
+        self.advance()
+
+    def fail(self, reason: str, token: _Token | None = None) -> NoReturn:
+        start = (token or self.token).start
+        before, after = self.text[max(0, start - 60) : start], self.text[start : start + 60]
+        place = re.sub(r"\s", " ", f"{before}▶{after}")
+        raise DerandError(f"Cannot read the expression at character {start + 1}: {place}  {reason}")
+
+    def apply(self, token: _Token, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except DerandError as error:
+            self.fail(str(error), token)
+        except (TypeError, ArithmeticError):
+            self.fail(f"{token.text!r} cannot take these values. Is a number where a rate should be?", token)
+
+    def sum(self) -> Any:
+        return self._chain(("+", "-"), lambda: self._chain(("*", "/"), self._factor))
+
+    def _chain(self, symbols: tuple[str, str], operand: Callable[[], Any]) -> Any:
+        value = operand()
+        while self.token.text in symbols:
+            token, right = self.advance(), operand()
+            if not all(isinstance(side, Rate | int | float) for side in (value, right)):
+                self.fail("Only rates and numbers can be combined.", token)
+            value = self.apply(token, _OPERATORS[token.text], value, right)
+        return value
+
+    def _factor(self) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            self.fail(f"Expressions may nest {MAX_DEPTH} deep.")
+        token = self.advance()
+        if token.kind == "number":
+            value: Any = (
+                int(token.text) if token.text.isdigit() and len(token.text) < 19 else float(token.text)
+            )
+        elif token.kind == "text":
+            value = _unquote(token.text)
+        elif token.kind == "name":
+            value = self._call(token)
+        elif token.text == "-":
+            value = self.apply(token, operator.neg, self._factor())
+        elif token.text == "(":
+            value = self.sum()
+            self.expect(")")
+        else:
+            self.fail(
+                "This quote is never closed." if token.text in ("'", '"') else "Expected a rate or a number.",
+                token,
+            )
+        self.depth -= 1
+        return value
+
+    def _call(self, name: _Token) -> Any:
+        functions = RATES | _FUNCTIONS
+        function = functions.get(name.text.lower())
+        if self.token.text != "(":
+            if function is None and self.depth > 1 and self.token.text in (",", ")"):
+                return name.text  # a bare word such as Female, since shells and Hydra eat quotes
+            self.fail(
+                f"Write {name.text}()." if function else f"Unknown name. {nearest(name.text, functions)}",
+                name,
+            )
+        if function is None:
+            self.fail(f"There is no rate {name.text!r}. {nearest(name.text, functions)}", name)
+        args, keywords, quoted = self._arguments()
+        value = self.apply(name, function, *args, **keywords)
+        if quoted:  # a quoted name is always a column, even one called label or head
+            if not isinstance(value, Basic):
+                self.fail("Only rates pick rows by column.", name)
+            picked = self.apply(name, RATES["error"], **{f"'{k}": v for k, v in quoted.items()}).where
+            where = dict(value.where) | {column[1:]: wanted for column, wanted in picked}
+            value = replace(value, where=tuple(sorted(where.items())))
+        return value
+
+    def _arguments(self) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+        args: list[Any] = []
+        keywords: dict[str, Any] = {}
+        quoted: dict[str, Any] = {}
+        self.expect("(")
+        while self.token.text != ")":
+            if self.token.kind in ("name", "text") and self.tokens[self.position + 1].text in ("=", "=="):
+                token, _ = self.advance(), self.advance()
+                key = _unquote(token.text) if token.kind == "text" else token.text
+                if key in (quoted if token.kind == "text" else keywords):
+                    self.fail(f"{key!r} is given twice.", token)
+                (quoted if token.kind == "text" else keywords)[key] = self.sum()
+            else:
+                args.append(self.sum())
+            if self.token.text != ",":
+                break
+            self.advance()
+        self.expect(")")
+        return args, keywords, quoted
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1].replace(text[0] * 2, text[0])

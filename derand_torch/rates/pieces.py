@@ -1,0 +1,105 @@
+"""Expands a rate expression into linear pieces, of which it is the largest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations, product
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value
+
+MAX_PIECES = 400_000
+
+Piece = tuple[dict[int, float], float]  # weights by the index of a rate, and a constant
+
+
+class Expander:
+    """Numbers the basic rates that it meets, in `index`."""
+
+    def __init__(self, groups: Mapping[str, Sequence[Value]], classes: Sequence[Value]) -> None:
+        self.groups, self.classes = groups, classes
+        self.index: dict[Basic, int] = {}
+
+    def number(self, rate: Basic) -> int:
+        return self.index.setdefault(rate, len(self.index))
+
+    def expand(self, rate: Rate, weight: float = 1.0) -> list[Piece]:
+        if isinstance(rate, Basic):
+            return [({self.number(rate): weight}, 0.0)]
+        if isinstance(rate, Sum):
+            return self._sum(rate, weight)
+        if not isinstance(rate, Abs | Gap):
+            raise DerandError(f"{rate} can be the whole objective, but not part of a formula or constraint.")
+        if weight < 0:
+            raise DerandError(f"{rate} can be bounded from above or minimised, but not pushed up.")
+        if isinstance(rate, Abs):
+            return self.expand(rate.inner, weight) + self.expand(rate.inner, -weight)
+        return self._gap(rate, weight)
+
+    def _sum(self, rate: Sum, weight: float) -> list[Piece]:
+        pieces: list[Piece] = [({}, weight * rate.constant)]
+        for factor, term in rate.terms:
+            options = self.expand(term, weight * factor)
+            check_count(len(pieces) * len(options))
+            pieces = [
+                (a | {i: a.get(i, 0.0) + w for i, w in b.items()}, p + q)
+                for (a, p), (b, q) in product(pieces, options)
+            ]
+        return pieces
+
+    def _gap(self, gap: Gap, weight: float) -> list[Piece]:
+        groups, rate = self.groups[gap.by], gap.rate
+        if len(groups) < 2:
+            raise DerandError(f"{gap} compares groups, but the column {gap.by!r} holds only one.")
+        every_class = rate.definition.per_class and rate.label is None and len(self.classes) > 2
+        labels = self.classes if every_class else [rate.label]
+        check_count(len(labels) * len(groups) * (len(groups) - 1))
+        pieces: list[Piece] = []
+        for label in labels:
+            wheres = (tuple(sorted((dict(rate.where) | {gap.by: group}).items())) for group in groups)
+            numbers = [self.number(replace(rate, where=where, label=label)) for where in wheres]
+            pieces += [({a: weight * gap.factor, b: -weight}, 0.0) for a, b in permutations(numbers, 2)]
+        return pieces
+
+
+def check_count(pieces: int) -> None:
+    if pieces > MAX_PIECES:
+        raise DerandError(
+            f"The constraints expand to more than {MAX_PIECES:,} inequalities. "
+            "Use fewer groups, or fewer abs() in one sum."
+        )
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Sparse rows over a vector of terms: piece i is Σ_t `weight[i, t]` · terms[`index[i, t]`]."""
+
+    index: Tensor
+    weight: Tensor
+
+    @staticmethod
+    def of(rows: Sequence[dict[int, float]]) -> "Pieces":
+        width = max(map(len, rows), default=1)
+        index = [[*row, *[-1] * (width - len(row))] for row in rows]
+        weight = [[*row.values(), *[0.0] * (width - len(row))] for row in rows]
+        return Pieces(
+            torch.tensor(index, dtype=torch.long).view(-1, width),
+            torch.tensor(weight, dtype=torch.float64).view(-1, width),
+        )
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Pieces":
+        return Pieces(self.index[rows], self.weight[rows])
+
+    def __call__(self, terms: Tensor) -> Tensor:
+        """`[..., terms]` to `[..., pieces]`."""
+        return (terms[..., self.index] * self.weight).sum(-1)
+
+    def combine(self, multipliers: Tensor, terms: int) -> Tensor:
+        """The weight `[terms]` of each term in Σ multiplier · piece."""
+        weights = (self.weight * multipliers[:, None]).flatten()
+        return weights.new_zeros(terms).index_add_(0, self.index.flatten() % terms, weights)

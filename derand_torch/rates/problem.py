@@ -1,0 +1,169 @@
+"""The statement of what to optimise, which is also the loss that a training step returns."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.kernels.output import Output
+from derand_torch.rates import surrogates
+from derand_torch.rates.basic import error, squared_error
+from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.parser import parse_constraints, parse_objective
+
+MAX_CONSTRAINTS = 2_000
+
+Constraints = Constraint | str | Iterable["Constraints"]
+Loss = Callable[[Tensor, Labels, Tensor | None], Tensor]
+
+
+class Problem:
+    """An objective under rate constraints. Call it in `training_step` and return what it gives.
+
+    Args:
+        constraints: Comparisons of rates, presets, or the text form of either.
+        objective: The rate to optimise; by default the error, or the squared error in regression.
+        maximize: The objective's direction, where its rates do not make that plain.
+        levels: Names for the numbered values of columns, such as `{"group": ["Female", "Male"]}`.
+            The entry "label" names the classes.
+    """
+
+    def __init__(
+        self,
+        *constraints: Constraints,
+        objective: Rate | str | None = None,
+        maximize: bool | None = None,
+        levels: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        self.constraints = list(_flatten(constraints))
+        if len(self.constraints) > MAX_CONSTRAINTS:
+            raise DerandError(
+                f"A problem may have {MAX_CONSTRAINTS:,} constraints. One gap() covers all groups."
+            )
+        if isinstance(objective, str):
+            objective, stated = parse_objective(objective)
+            maximize = maximize if stated is None else stated
+        if objective is None:
+            regression = any(r.definition.regression for c in self.constraints for r in c.excess.leaves())
+            objective = squared_error() if regression else error()
+        if not isinstance(objective, Rate):
+            raise DerandError(f"The objective must be a rate such as error(), not {objective!r}.")
+        self.objective = objective
+        self.maximize = _direction(objective) if maximize is None else maximize
+        self.levels = {column: [str(name) for name in names] for column, names in (levels or {}).items()}
+        self._loss: Loss | None = None  # set by the Lagrangian callback
+
+    def __call__(
+        self,
+        scores: Tensor,
+        y: Tensor,
+        group: Tensor | Mapping[str, Tensor] | None = None,
+        *,
+        loss: Tensor | None = None,
+        key: Tensor | None = None,
+        **columns: Tensor,
+    ) -> Tensor:
+        """The loss to descend, for the module's raw `scores` `[rows]` or `[rows, classes]`.
+
+        Args:
+            loss: Your own loss, to be descended in place of the objective's surrogate.
+            key: Integer ids for `Hashing` to hash in place of the inputs.
+            columns: Further integer columns that the rates name.
+        """
+        labels = Labels.of(y, group, key, **columns)
+        if (
+            scores.numel() == 0
+            or scores.numel() % len(labels)
+            or (scores.ndim > 1 and len(scores) != len(labels))
+        ):
+            raise DerandError(f"The scores have shape {list(scores.shape)}, but y has {len(labels)} rows.")
+        scores = scores.reshape(len(labels), -1)
+        if self._loss is not None:
+            return self._loss(scores, labels, loss)
+        if scores.requires_grad and self.constraints:
+            message = "The constraints have no effect until Lagrangian() is among the Trainer's callbacks."
+            warnings.warn(message, DerandWarning, stacklevel=2)
+        return surrogates.plain(self._output(scores.shape[1]), scores, labels.y) if loss is None else loss
+
+    def __repr__(self) -> str:
+        goal = f"{'maximize' if self.maximize else 'minimize'} {self.objective}"
+        return "; ".join([goal, *map(str, self.constraints)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loss": None}
+
+    def _leaves(self) -> list[Basic]:
+        return [rate for part in self._expressions() for rate in part.leaves()]
+
+    def _expressions(self) -> list[Rate]:
+        return [self.objective, *(constraint.excess for constraint in self.constraints)]
+
+    def _output(self, width: int) -> Output:
+        """What `width` scores a row mean, going by the rates."""
+        rates = self._leaves()
+        if any(rate.definition.regression for rate in rates):
+            if width != 1 or not all(rate.definition.regression for rate in rates):
+                raise DerandError("Regression takes one score a row, and only squared_error() and share().")
+            return Output("regression")
+        has_heads = any(rate.head is not None for rate in rates)
+        return Output("binary" if has_heads or width == 1 else "multiclass", width)
+
+
+def columns_of(problem: Problem) -> tuple[list[str], list[str], list[str]]:
+    """The columns that pick rows, those that a gap runs over, and those that hold earlier decisions."""
+
+    def gaps(rate: Rate) -> Iterator[str]:
+        if isinstance(rate, Gap):
+            yield rate.by
+        elif isinstance(rate, Abs):
+            yield from gaps(rate.inner)
+        elif isinstance(rate, Sum):
+            yield from (column for _, term in rate.terms for column in gaps(term))
+
+    rates = problem._leaves()
+    return (
+        sorted({column for rate in rates for column, _ in rate.where}),
+        sorted({column for part in problem._expressions() for column in gaps(part)}),
+        sorted({rate.reference for rate in rates if rate.reference is not None}),
+    )
+
+
+def to_json(problem: Problem) -> dict[str, Any]:
+    return {
+        "constraints": [str(constraint) for constraint in problem.constraints],
+        "objective": str(problem.objective),
+        "maximize": problem.maximize,
+        "levels": problem.levels,
+    }
+
+
+def from_json(stored: Mapping[str, Any]) -> Problem:
+    return Problem(stored["constraints"], **{k: stored[k] for k in ("objective", "maximize", "levels")})
+
+
+def _flatten(constraints: Any) -> Iterator[Constraint]:
+    if isinstance(constraints, Constraint):
+        yield constraints
+    elif isinstance(constraints, str):
+        yield from parse_constraints(constraints)
+    elif isinstance(constraints, Iterable) and not isinstance(constraints, torch.Tensor):
+        for each in constraints:
+            yield from _flatten(each)
+    else:
+        raise DerandError(f"{constraints!r} is not a constraint. Compare a rate, as in tpr() >= 0.9.")
+
+
+def _direction(objective: Rate) -> bool:
+    """Whether to maximise: every term must pull the same way, as in tpr() - fpr()."""
+
+    def better(rate: Rate) -> int:
+        return -1 if isinstance(rate, Abs | Gap) else next(rate.leaves()).definition.better
+
+    pulls = {better(rate) * (1 if weight > 0 else -1) for weight, rate in Sum.of(objective).terms} - {0}
+    if len(pulls) != 1:
+        raise DerandError(f"Say which way is better: 'minimize {objective}' or 'maximize {objective}'.")
+    return pulls == {1}

@@ -1,0 +1,1 @@
+"""Multiplier updates, shrinking and Frank-Wolfe: from snapshots to an ensemble."""

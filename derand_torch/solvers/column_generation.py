@@ -1,0 +1,100 @@
+"""The default solver. The multipliers follow the dual values of a linear program over all snapshots."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.rates import surrogates
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.program import Program
+from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants
+from derand_torch.solvers.cuts import Cuts
+from derand_torch.solvers.mixing import mix
+
+PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
+_ROUNDS = 30
+_PRICINGS = 1
+
+
+class ColumnGeneration(Solver):
+    def __init__(self, program: Program, labels: Labels, step_size: float | None = None) -> None:
+        super().__init__(program, labels)
+        if not len(program.goal):
+            raise DerandError(f"{program.problem.objective} is not linear. Use the solver 'frank_wolfe'.")
+        self.step_size = 0.5 if step_size is None else step_size
+        if not 0 < self.step_size <= 1:
+            raise DerandError(
+                "The lp solver's step_size is a share of the way to the duals: above 0, at most 1."
+            )
+        self.multipliers[: len(program.goal)] = 1 / len(program.goal)
+        self._cell = program.cells(labels)
+        self._set_costs()
+
+    def interval(self, steps: float, steps_per_epoch: float) -> float:
+        return min(steps / _ROUNDS, max(25, steps_per_epoch))
+
+    def start(self) -> Snapshots:
+        snapshots = super().start()
+        snapshots.add(CONSTANT, *constants(self.program, self.labels))
+        return snapshots
+
+    def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
+        table = self._costs if own_loss is None else self._limit_costs
+        costs = table.index_select(0, self.program.cells(labels))
+        if self.program.output.kind == "regression":
+            surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
+        else:
+            surrogate = surrogates.logistic(self.program.output, scores, costs)
+        return surrogate if own_loss is None else surrogate + self._own_share * own_loss
+
+    def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
+        super().observe(step, scores, snapshots)
+        duals = self.multipliers
+        if self.program.output.kind == "binary":
+            # Log loss finds a good ranking; the threshold that is best for the true costs is searched for.
+            cuts = [Cuts(head, self._cell, self.program.cells.count, self.labels.weight) for head in scores.T]
+            for _ in range(_PRICINGS):
+                costs = price(self.program, duals, self.census)
+                edges, accepted = zip(*(c.cheapest(costs[:, h]) for h, c in enumerate(cuts)), strict=True)
+                table = torch.stack([*accepted, self.census[:, -1]], dim=1)
+                snapshots.add(step, -torch.stack(edges)[None], self.program.terms(table)[None])
+                duals = self._duals(snapshots)
+        else:
+            duals = self._duals(snapshots)
+        self.multipliers = self.multipliers.lerp(duals, self.step_size)
+        self._set_costs()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._set_costs()
+
+    def _duals(self, snapshots: Snapshots) -> Tensor:
+        return mix(snapshots.terms, self.program.goal, self.program.limits, penalty=PENALTY).multipliers
+
+    def _set_costs(self) -> None:
+        """Scale the loss to the size of an ordinary one, so that any optimizer's settings still suit it."""
+        of_limits = self.multipliers.clone()
+        of_limits[: len(self.program.goal)] = 0
+        (costs, mass), (limit_costs, limit_mass) = (
+            self._row_costs(self.multipliers),
+            self._row_costs(of_limits),
+        )
+        self._own_share = 1 / (1 + limit_mass)
+        self._costs = (costs / max(mass, 1e-12)).float().to(self.device)
+        self._limit_costs = (limit_costs * self._own_share).float().to(self.device)
+
+    def _row_costs(self, multipliers: Tensor) -> tuple[Tensor, float]:
+        costs, rows = price(self.program, multipliers, self.census), self.census[:, -1]
+        if self.program.output.kind == "multiclass":
+            costs = costs - costs.amax(1, keepdim=True)
+        return costs, (costs.abs().sum(1) @ rows / rows.sum()).item()
+
+
+def price(program: Program, multipliers: Tensor, census: Tensor) -> Tensor:
+    """What each event of one row adds to the Lagrangian, times the number of rows: `[cells, events]`."""
+    terms = 2 * len(program.rates) + 1
+    of_goal, of_limits = multipliers.split([len(program.goal), len(program.limits)])
+    weights = program.goal.combine(of_goal, terms) + program.limits.combine(of_limits, terms)
+    return program.costs(weights, census)[:, :-1]

@@ -1,0 +1,50 @@
+"""The stochastic model, and the pool of candidates that it is drawn from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from derand_torch.kernels.hashing import RANGE
+from derand_torch.kernels.members import Members
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Every candidate member that training kept, with its `terms` on the training rows.
+
+    `trained` `[members]` is false for the constants that seed the pool.
+    """
+
+    members: Members
+    terms: Tensor
+    trained: Tensor
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A lottery: for each decision, member j is drawn with probability `weights[j]`.
+
+    An ensemble that came from training knows its `pool` and which of those members it has `chosen`.
+    `margins` `[pieces]` says by how much each inequality was tightened on held-out rows, if it was.
+    """
+
+    members: Members
+    weights: Tensor
+    pool: Pool | None = None
+    chosen: Tensor | None = None
+    margins: Tensor | None = None
+
+    @staticmethod
+    def of(pool: Pool, weights: Tensor, margins: Tensor | None = None) -> "Ensemble":
+        """Keep the members of `pool` that have any weight."""
+        used = (weights > 1 / RANGE).nonzero()[:, 0]
+        return Ensemble(pool.members.subset(used), weights[used] / weights[used].sum(), pool, used, margins)
+
+    def expected(self, per_member: Tensor) -> Tensor:
+        """The exact expectation of a quantity `[members, ...]`, such as a table of counts."""
+        return torch.tensordot(self.weights.to(per_member), per_member, dims=1)
+
+    def training_terms(self) -> Tensor:
+        assert self.pool is not None
+        return self.expected(self.pool.terms[self.chosen])

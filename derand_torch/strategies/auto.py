@@ -1,0 +1,100 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.rates.program import Program
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.rows import count_members, count_model
+from derand_torch.strategies.balanced import Balanced
+from derand_torch.strategies.base import Evidence, Strategy, single
+from derand_torch.strategies.best_iterate import pool_of
+from derand_torch.strategies.hashing import Hashing
+from derand_torch.strategies.lsh import LSH
+from derand_torch.strategies.orderliness import Neighbours
+from derand_torch.strategies.threshold import Threshold
+from derand_torch.strategies.varbin import VarBin
+
+_CLUSTERS = (16, 64, 256, 1024)
+_ROWS_PER_CLUSTER = 4
+
+
+class _Candidate(NamedTuple):
+    name: str
+    model: Deterministic
+    violation: float
+    loss: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Strategy):
+    """Tries the strategies and picks by constraints first, then the objective, then orderliness.
+
+    Objectives within `tolerance` of the stochastic model's count as equally good. It looks at the training
+    rows, and at the validation rows if the constraints were tightened on them.
+    """
+
+    name = "auto"
+    seed: int = 0
+    tolerance: float = 0.001
+
+    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
+        program, rows = evidence.require_program(self.name), evidence.rows
+        stochastic = program.terms(ensemble.expected(count_members(ensemble.members, program, rows)))
+        good_loss = program.loss(stochastic).item() + self.tolerance
+        unavoidable = max(0.0, program.violation(stochastic).item())
+
+        def judge(name: str, model: Deterministic) -> _Candidate:
+            terms = program.terms(count_model(model, program, rows))
+            violation = program.violation(terms).item()
+            if ensemble.margins is not None:
+                held_out = program.terms(count_model(model, program, evidence.validation))
+                violation = max(violation, (program.excess(held_out) + ensemble.margins).max().item())
+            return _Candidate(name, model, violation, program.loss(terms).item())
+
+        def shortfall(candidate: _Candidate) -> tuple[float, float]:
+            return max(candidate.violation, unavoidable), max(candidate.loss, good_loss)
+
+        chosen = judge("one snapshot", _best_snapshot(ensemble, evidence, program))
+        if shortfall(chosen) == (unavoidable, good_loss):
+            reason = "it does as well as the ensemble by itself"
+        else:
+            tried = [chosen, *(judge(n, s.fit(ensemble, evidence)) for n, s in self._strategies(len(rows)))]
+            # A lone snapshot may be a constant: it meets any parity, but keeps nothing of the ensemble.
+            if chosen.loss > max(candidate.loss for candidate in tried[1:]) + self.tolerance:
+                tried = tried[1:]
+            least = min(map(shortfall, tried))
+            finalists = [candidate for candidate in tried if shortfall(candidate) == least]
+            neighbours = Neighbours(rows, ensemble.members.grid.width)
+            chosen = max(finalists, key=lambda candidate: neighbours.orderliness(candidate.model))
+            passing = sum(candidate.violation <= 0 for candidate in tried)
+            if not passing:
+                reason = f"none of {len(tried)} candidates met the constraints, and it came closest"
+            elif least[1] > good_loss:
+                reason = f"it has the best objective of the {passing} of {len(tried)} candidates that met the constraints"
+            else:
+                reason = (
+                    f"{passing} of {len(tried)} candidates met the constraints, {len(finalists)} of them kept the "
+                    f"objective within {self.tolerance:g}, and it is the most orderly of those"
+                )
+        chosen.model.origin = {"chose": chosen.name, "note": f"chose {chosen.name}: {reason}"}
+        return chosen.model
+
+    def _strategies(self, rows: int) -> Iterator[tuple[str, Strategy]]:
+        yield "threshold", Threshold()
+        for clusters in (
+            count for count in _CLUSTERS if count <= max(_CLUSTERS[0], rows // _ROWS_PER_CLUSTER)
+        ):
+            yield f"balanced with {clusters} clusters", Balanced(seed=self.seed, clusters=clusters)
+        for strategy in (VarBin, LSH, Hashing):
+            yield strategy.name, strategy(seed=self.seed)
+
+
+def _best_snapshot(ensemble: Ensemble, evidence: Evidence, program: Program) -> Deterministic:
+    """The best member that meets the constraints alone or, failing that, the closest."""
+    pool = pool_of(ensemble, evidence, "auto")
+    violations = program.violation(pool.terms).clamp(min=0)
+    losses = torch.where(violations == violations.min(), program.loss(pool.terms), torch.inf)
+    return single(pool.members, losses.argmin())

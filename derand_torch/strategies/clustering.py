@@ -1,0 +1,113 @@
+"""Fits clusterings to rows. Every cut lies between two training values, never on one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError, nearest
+from derand_torch.kernels.clusters import Bins, Clusters, Nearest, Tree
+from derand_torch.kernels.projection import Directions, Grid
+from derand_torch.solvers.rows import Rows
+
+_MOST_ROWS, _MOST_NUMBERS = 16_384, 2**24
+_LLOYD_ROUNDS, _MOST_CENTRES = 8, 4096
+
+
+@dataclass
+class Space:
+    """The rows that clusters are fitted to, and the grid on which they will be computed."""
+
+    grid: Grid
+    rows: Rows
+
+    @cached_property
+    def x(self) -> Tensor:
+        most = max(256, min(_MOST_ROWS, _MOST_NUMBERS // self.grid.width))
+        return self.rows.thinned(most).features(self.grid.width)
+
+    def random_directions(self, count: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(count, self.grid.width, generator=generator).to(self.x.device)
+
+    def project(self, weight: Tensor) -> tuple[Directions, Tensor]:
+        directions = self.grid.directions(weight)
+        return directions, self.grid(self.x, [directions])[0]
+
+
+def cuts_at(values: Tensor, shares: Tensor) -> Tensor:
+    """For each share, the midpoint between neighbouring values that leaves about that share below it.
+
+    >>> cuts_at(torch.tensor([1.0, 1.0, 1.0, 3.0]), torch.tensor([0.5]))
+    tensor([2.])
+    """
+    distinct, counts = values.unique(return_counts=True)
+    if len(distinct) < 2:
+        return (distinct.sum() + 1).expand(len(shares)).clone()
+    below = counts.cumsum(0)[:-1].double() / len(values)
+    closest = torch.bucketize(shares.to(below), (below[1:] + below[:-1]) / 2)
+    return (distinct[closest] + distinct[closest + 1]) / 2
+
+
+def projection(space: Space, count: int, generator: torch.Generator) -> Bins:
+    """Equally full intervals of one random projection."""
+    direction, values = space.project(space.random_directions(1, generator))
+    return Bins(direction, cuts_at(values[:, 0], torch.arange(1, count) / count))
+
+
+def hyperplanes(space: Space, count: int, generator: torch.Generator) -> Tree:
+    """The sides of log₂(count) random hyperplanes, each of which halves the rows."""
+    directions, values = space.project(space.random_directions(_depth(count), generator))
+    medians = [cuts_at(level, torch.tensor([0.5])).repeat(2**depth) for depth, level in enumerate(values.T)]
+    return Tree(directions, torch.cat([values.new_zeros(1), *medians]))
+
+
+def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
+    """Each level halves every node, along the direction in which rows spread most within their nodes."""
+    x, node = space.x, torch.zeros(len(space.x), dtype=torch.long, device=space.x.device)
+    weights, cuts = [], [x.new_zeros(1).double()]
+    for depth, weight in enumerate(space.random_directions(_depth(count), generator)):
+        spread = x - _means(x, node, 2**depth)[node]
+        for _ in range(8):  # power iteration
+            weight = torch.nn.functional.normalize((spread @ weight) @ spread, dim=0)
+        values = space.project(weight[None])[1][:, 0]
+        members = values[node.argsort(stable=True)].split(node.bincount(minlength=2**depth).tolist())
+        cuts.append(torch.cat([cuts_at(inside, torch.tensor([0.5])) for inside in members]))
+        weights.append(weight)
+        node = 2 * node + (values > cuts[-1][node])
+    return Tree(space.grid.directions(torch.stack(weights)), torch.cat(cuts))
+
+
+def kmeans(space: Space, count: int, generator: torch.Generator) -> Nearest:
+    """Lloyd's algorithm from random rows."""
+    if count > _MOST_CENTRES:
+        raise DerandError(f"kmeans takes up to {_MOST_CENTRES:,} clusters. Use the clustering 'tree'.")
+    x = space.x
+    centres = x[torch.randperm(len(x), generator=generator)[:count]]
+    for _ in range(_LLOYD_ROUNDS):
+        closest = (x @ centres.T - centres.square().sum(1) / 2).argmax(1)
+        filled = closest.bincount(minlength=len(centres)) > 0
+        centres = torch.where(filled[:, None], _means(x, closest, len(centres)), centres)
+    return Nearest(space.grid.directions(centres), centres.double().square().sum(1) / 2)
+
+
+CLUSTERINGS: dict[str, Callable[[Space, int, torch.Generator], Clusters]] = {
+    fit.__name__: fit for fit in (projection, hyperplanes, tree, kmeans)
+}
+
+
+def fit_clusters(name: str, space: Space, count: int, generator: torch.Generator) -> Clusters:
+    if name not in CLUSTERINGS:
+        raise DerandError(f"There is no clustering {name!r}. {nearest(name, CLUSTERINGS)}")
+    return (projection if count == 1 else CLUSTERINGS[name])(space, count, generator)
+
+
+def _depth(count: int) -> int:
+    """Trees round the number of clusters down to a power of two."""
+    return count.bit_length() - 1
+
+
+def _means(x: Tensor, cluster: Tensor, count: int) -> Tensor:
+    sums = x.new_zeros(count, x.shape[1]).index_add_(0, cluster, x)
+    return sums / cluster.bincount(minlength=count).clamp(min=1)[:, None]

@@ -1,0 +1,1 @@
+"""The two callbacks, the Lightning modules, and the torchmetrics metrics."""

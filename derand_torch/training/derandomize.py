@@ -1,0 +1,102 @@
+"""The callback that turns the trained ensemble into deterministic modules."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from derand_torch.errors import DerandError
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.members import Members
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.problem import Problem
+from derand_torch.rates.program import Program
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.rows import Rows
+from derand_torch.strategies.base import Evidence, Strategy
+from derand_torch.strategies.varbin import VarBin
+from derand_torch.training.lagrangian import Lagrangian
+
+
+class Derandomize(L.Callback):
+    """Applies strategies, by default `VarBin`, when training ends.
+
+    `models` then maps each strategy's name to its module. Pass a strategy by keyword to name it yourself.
+    """
+
+    def __init__(self, *strategies: Strategy, **named: Strategy) -> None:
+        for strategy in (*strategies, *named.values()):
+            if not isinstance(strategy, Strategy):
+                raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.VarBin(seed=0).")
+        self._strategies = {strategy.name: strategy for strategy in strategies} | named
+        if len(self._strategies) < len(strategies) + len(named):
+            raise DerandError("Two strategies share a name. Name them, as in Derandomize(a=..., b=...).")
+        self._strategies = self._strategies or {VarBin.name: VarBin()}
+        self.models: dict[str, Deterministic] = {}
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            _lagrangian(trainer)
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        lagrangian = _lagrangian(trainer)
+        lagrangian.on_train_end(trainer, pl_module)
+        assert lagrangian.ensemble is not None
+        self._apply(lagrangian.ensemble, lagrangian._evidence)
+
+    def fit(
+        self,
+        members: Sequence[nn.Module],
+        weights: Sequence[float] | Tensor,
+        x: Any,
+        y: Tensor | None = None,
+        group: Any = None,
+        *,
+        problem: Problem | None = None,
+        key: Tensor | None = None,
+    ) -> dict[str, Deterministic]:
+        """Derandomize `members` of your own, which return raw scores, without a `Trainer`.
+
+        `x` holds training rows: a tensor, a dict, or a tuple of the members' arguments. `Balanced`,
+        `BestIterate` and `Auto` also need `y` and a `problem`. Its rates tell what the scores mean; without
+        one, a single score is binary and several are classes.
+        """
+        weights = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
+        if weights.shape != (len(members),) or not (weights >= 0).all() or not 0 < weights.sum() < torch.inf:
+            raise DerandError(
+                f"Give one weight of zero or more for each of the {len(members)} members, not all zero."
+            )
+        inputs = Inputs(x if isinstance(x, tuple) else (x,))
+        labels = Labels.of(torch.zeros(inputs.rows) if y is None else y, group, key)
+        labels = labels.map(lambda column: column.to(inputs.tensors()[0].device))
+        if len(labels) != inputs.rows:
+            raise DerandError(f"x has {inputs.rows} rows, but y has {len(labels)}.")
+        width = _width(members[0], inputs)
+        program = None if problem is None or y is None else Program.of(problem, width, labels)
+        output = program.output if program else (problem or Problem())._output(width)
+        used = weights.nonzero()[:, 0]
+        frozen = Members.of([members[index] for index in used.tolist()], output, inputs)
+        self._apply(
+            Ensemble(frozen, weights[used] / weights.sum()), Evidence(Rows([inputs], labels), program)
+        )
+        return self.models
+
+    def _apply(self, ensemble: Ensemble, evidence: Evidence) -> None:
+        self.models = {name: each.fit(ensemble, evidence) for name, each in self._strategies.items()}
+
+
+def _lagrangian(trainer: Any) -> Lagrangian:
+    for callback in trainer.callbacks:
+        if isinstance(callback, Lagrangian):
+            return callback
+    raise DerandError("Derandomize needs an ensemble. Add dr.Lagrangian() to the Trainer's callbacks.")
+
+
+def _width(network: nn.Module, inputs: Inputs) -> int:
+    with torch.no_grad():
+        probe = inputs[:2].map(lambda x: x.float() if x.is_floating_point() else x)
+        return deepcopy(network).float().eval()(*probe.args).numel() // probe.rows

@@ -1,0 +1,63 @@
+"""Batches of tensors that are already in memory or mapped from disk, without a DataLoader's cost per row."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor
+
+from derand_torch.kernels.inputs import Inputs
+
+_PASS_ROWS = 2**16
+_RUN = 16  # consecutive rows that a minibatch takes together, so that reading from disk is not all seeks
+
+
+class TensorBatches:
+    """One long epoch of `steps` batches. Each depends only on the seed and its step, so resuming is exact.
+
+    Without a `batch_size` every batch is all rows. Each process takes its own share of every batch.
+    """
+
+    def __init__(
+        self, trainer: L.Trainer, batch: tuple[Any, ...], batch_size: int | None, steps: int, seed: int
+    ) -> None:
+        self.trainer, self.data, self.steps, self.seed = trainer, Inputs(batch), steps, seed
+        self.batch_size = None if batch_size is None or batch_size >= self.data.rows else batch_size
+        self.steps_per_pass = math.ceil(self.data.rows / (self.batch_size or self.data.rows))
+
+    def __len__(self) -> int:
+        return self.steps * self.trainer.accumulate_grad_batches
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        first = self.trainer.global_step * self.trainer.accumulate_grad_batches
+        batch_at = self._minibatches(self.batch_size) if self.batch_size else self._full_batch()
+        return (batch_at(index) for index in range(first, len(self)))
+
+    def one_pass(self) -> Iterator[tuple[Any, ...]]:
+        """This process's share of the rows, each once."""
+        share = self.data[self._share]
+        return (share[rows].args for rows in share.blocks(_PASS_ROWS))
+
+    @property
+    def _share(self) -> slice:
+        return slice(self.trainer.global_rank, None, self.trainer.world_size)
+
+    def _full_batch(self) -> Callable[[int], tuple[Any, ...]]:
+        batch = (
+            self.data[self._share].map(lambda x: x.contiguous().to(self.trainer.strategy.root_device)).args
+        )
+        return lambda _: batch
+
+    def _minibatches(self, size: int) -> Callable[[int], tuple[Any, ...]]:
+        generator, rows = torch.Generator(), self.data.rows
+        run = _RUN if rows > 1_000_000 and size % _RUN == 0 else 1
+
+        def batch_at(index: int) -> tuple[Any, ...]:
+            generator.manual_seed(self.seed * 1_000_003 + index)
+            starts = torch.randint(rows, (size // run, 1), generator=generator)
+            chosen: Tensor = (starts + torch.arange(run)).flatten()[self._share] % rows
+            return self.data.map(lambda x: x.index_select(0, chosen)).args
+
+        return batch_at

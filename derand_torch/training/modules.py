@@ -1,0 +1,118 @@
+"""Ready-made Lightning modules for tables of numbers. Batches are `(x, y, group)`; `group` may be a dict."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from derand_torch.rates.problem import Problem
+
+_RIDGE = 1e-2  # of the mean variance: rare features are not blown up to full size
+
+
+class WhitenedLinear(nn.Module):
+    """A linear layer that is trained in whitened coordinates, where one learning rate suits any data.
+
+    With `shared`, all outputs have the same weights and differ only in their bias.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+
+    def __init__(self, x: Tensor, outputs: int, shared: bool = False) -> None:
+        super().__init__()
+        x = x[:: max(1, len(x) // 20_000)]
+        mean = x.mean(0)
+        variances, axes = torch.linalg.eigh(((x - mean).T @ (x - mean) / len(x)).double())
+        scale = (variances.clamp(min=0) + _RIDGE * variances.mean() + 1e-12).rsqrt()
+        self.register_buffer("mean", mean)
+        self.register_buffer("whitening", (axes * scale @ axes.T).float())
+        self.coefficients = nn.Parameter(torch.zeros(1 if shared else outputs, x.shape[1]))
+        self.intercept = nn.Parameter(torch.zeros(outputs))
+
+    @property
+    def weight(self) -> Tensor:
+        return self.coefficients @ self.whitening
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        product = torch.mv(x, weight[0])[:, None] if len(weight) == 1 else x @ weight.T
+        return product + (self.intercept - weight @ self.mean)
+
+    @torch.no_grad()
+    def folded(self) -> nn.Linear:
+        """The same function as a plain layer. Snapshots are taken of this."""
+        layer = nn.utils.skip_init(nn.Linear, len(self.mean), len(self.intercept), device=self.mean.device)
+        layer.weight.copy_(self.weight)
+        layer.bias.copy_(self.intercept - self.weight @ self.mean)
+        return layer
+
+
+class _Scorer(L.LightningModule):
+    """Adam with a cosine decay, and a penalty of `l2`/2 · |weights|² on the mean loss."""
+
+    def __init__(self, network: nn.Module, problem: Problem, lr: float, l2: float, decay: bool) -> None:
+        super().__init__()
+        self.network, self.problem, self.lr, self.l2, self.decay = network, problem, lr, l2, decay
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def training_step(self, batch: Sequence[Any], batch_idx: int) -> Tensor:
+        x, y, group, *key = batch
+        loss = self.problem(self(x), y, group, key=key[0] if key else None)
+        layers = (part for part in self.network.modules() if isinstance(part, nn.Linear | WhitenedLinear))
+        return loss + self.l2 / 2 * sum(layer.weight.square().sum() for layer in layers) if self.l2 else loss
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.Adam(self.parameters(), self.lr, fused=self.device.type in ("cpu", "cuda"))
+        if not self.decay:
+            return optimizer
+        steps = self.trainer.estimated_stepping_batches
+        cosine = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: 0.55 + 0.45 * math.cos(math.pi * min(1, step / steps))
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
+
+
+class Linear(_Scorer):
+    """A linear model. `x` is a sample of the training rows, from which the whitening is taken."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        x: Tensor,
+        outputs: int = 1,
+        *,
+        lr: float = 0.1,
+        l2: float | None = None,
+        decay: bool = True,
+    ) -> None:
+        has_heads = any(rate.head is not None for rate in problem._leaves())
+        super().__init__(
+            WhitenedLinear(x, outputs, has_heads), problem, lr, 1 / len(x) if l2 is None else l2, decay
+        )
+
+
+class MLP(_Scorer):
+    """A network of ReLU layers, as wide at its input as the rows `x`."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        x: Tensor,
+        outputs: int = 1,
+        *,
+        hidden: Sequence[int] = (64,),
+        lr: float = 0.01,
+        l2: float | None = None,
+        decay: bool = True,
+    ) -> None:
+        widths = [x.shape[1], *hidden]
+        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+        network = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
+        super().__init__(network, problem, lr, 10 / len(x) if l2 is None else l2, decay)

@@ -1,0 +1,52 @@
+"""What the processes of a distributed run exchange. With one process, each function does nothing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from derand_torch.solvers.rows import Batch, Rows
+from derand_torch.training.sampling import merge
+
+
+def _several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def total(tensor: Tensor) -> Tensor:
+    if _several():
+        dist.all_reduce(tensor := tensor.contiguous())
+    return tensor
+
+
+def first(value: Any) -> Any:
+    """The first process's value."""
+    box = [value]
+    if _several():
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def pooled(rows: Rows) -> Rows:
+    """Every process's rows, so that all measure snapshots on the same ones."""
+    if not _several():
+        return rows
+    device = rows.labels.y.device
+    shares: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, [(x.map(_own_copy), labels.map(_own_copy)) for x, labels in rows])
+    weighted = any(labels.weight is not None for share in shares for _, labels in share)
+
+    def batches() -> Iterator[Batch]:
+        for inputs, labels in (batch for share in shares for batch in share):
+            if weighted and labels.weight is None:
+                labels = replace(labels, weight=torch.ones(len(labels), dtype=torch.float64))
+            yield inputs.map(lambda x: x.to(device)), labels.map(lambda x: x.to(device))
+
+    return merge(batches())
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)  # a slice would carry its whole storage along

@@ -1,0 +1,37 @@
+"""Small data and a quiet Trainer, shared by the tests."""
+
+import torch
+
+
+def people(rows=2000, seed=0, groups=2, features=5):
+    """Rows whose features and base rate depend on the group, so that the best classifier is unfair."""
+    random = torch.Generator().manual_seed(seed)
+    group = torch.randint(groups, (rows,), generator=random)
+    x = torch.randn(rows, features, generator=random)
+    x[:, 0] += 1.5 * group / max(1, groups - 1)
+    y = torch.rand(rows, generator=random) < torch.sigmoid(1.5 * x[:, 0] + 1.5 * x[:, 1] - 1)
+    return x, y.long(), group
+
+
+def trainer(*callbacks, **settings):
+    import lightning as L
+
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "accelerator": "cpu",
+    }
+    return L.Trainer(callbacks=list(callbacks), **quiet | settings)
+
+
+def fit(module, batch, *strategies, steps=90, lagrangian=None, **settings):
+    """Train on one full batch. Returns the two callbacks."""
+    import derand_torch as dr
+    from derand_torch.training.loader import TensorBatches
+
+    lagrangian, post = lagrangian or dr.Lagrangian(), dr.Derandomize(*strategies)
+    runner = trainer(lagrangian, post, max_steps=steps, **settings)
+    runner.fit(module, TensorBatches(runner, batch, None, steps, 0))
+    return lagrangian, post
