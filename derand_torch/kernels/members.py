@@ -73,7 +73,7 @@ class NetworkBank(Part, tag="network_bank"):
         super().__init__(
             networks=nn.ModuleList(networks), width=width, float64=float64, path=path, entry=entry
         )
-        self.requires_grad_(False)
+        self.networks.to(torch.float64 if float64 else torch.float32).requires_grad_(False)
 
     def forward(self, view: View, source: Tensor | None = None) -> Tensor:
         inputs, device = view.inputs, view.inputs.tensors()[0].device
@@ -119,7 +119,8 @@ class Members(Part, tag="members"):
     """Member j scores with network `source[j]` of the bank, and adds `offsets[j]`.
 
     `reads` lists the entries that the networks read where their input is a dict. The others, such as a
-    batch's labels, are ignored and never hashed.
+    batch's labels, are ignored and never hashed. Where the input is one tensor, `row` gives the `shape` of
+    a row and whether it is `floating`.
     """
 
     grid: Grid
@@ -127,6 +128,7 @@ class Members(Part, tag="members"):
     source: Tensor
     offsets: Tensor
     reads: list[str] | None
+    row: dict[str, Any] | None
 
     def __init__(
         self,
@@ -136,8 +138,11 @@ class Members(Part, tag="members"):
         source: Tensor,
         offsets: Tensor,
         reads: list[str] | None = None,
+        row: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(meaning=meaning, grid=grid, bank=bank, source=source, offsets=offsets, reads=reads)
+        super().__init__(
+            meaning=meaning, grid=grid, bank=bank, source=source, offsets=offsets, reads=reads, row=row
+        )
         self.output = Output(**meaning)
 
     @staticmethod
@@ -160,7 +165,9 @@ class Members(Part, tag="members"):
         else:
             bank = _network_bank(networks, inputs, output.width, **location)
         reads = sorted(inputs.args[0]) if inputs.args and isinstance(inputs.args[0], Mapping) else None
-        return Members(asdict(output), grid, bank, source, offsets.double(), reads).to(device)
+        return Members(asdict(output), grid, bank, source, offsets.double(), reads, _row_of(inputs)).to(
+            device
+        )
 
     def __len__(self) -> int:
         return len(self.source)
@@ -169,7 +176,7 @@ class Members(Part, tag="members"):
         chosen = chosen.to(self.source.device)
         networks, source = self.source[chosen].unique(return_inverse=True)
         bank = self.bank.subset(networks)
-        return Members(asdict(self.output), self.grid, bank, source, self.offsets[chosen], self.reads)
+        return Members(**self.fields() | {"bank": bank, "source": source, "offsets": self.offsets[chosen]})
 
     def view(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> View:
         if self.reads is not None:
@@ -183,6 +190,12 @@ class Members(Part, tag="members"):
             return self.output.decide(self.bank(view).index_select(1, self.source) + self.offsets)
         scores = self.bank(view, self.source.index_select(0, member))
         return self.output.decide(scores + self.offsets.index_select(0, member))
+
+
+def _row_of(inputs: Inputs) -> dict[str, Any] | None:
+    if len(inputs.args) != 1 or inputs.kwargs or not isinstance(x := inputs.args[0], Tensor):
+        return None
+    return {"shape": list(x.shape[1:]), "floating": x.is_floating_point()}
 
 
 def _linear_bank(networks: Sequence[nn.Module], grid: Grid, width: int) -> LinearBank:
@@ -199,9 +212,9 @@ def _network_bank(networks: Sequence[nn.Module], inputs: Inputs, width: int, **l
     device = inputs.tensors()[0].device
     probe = View(inputs[:2], None, None)
     try:
-        bank = NetworkBank([deepcopy(each).to(device).double() for each in networks], width, True, **location)
+        bank = NetworkBank([deepcopy(each).to(device) for each in networks], width, True, **location)
         bank(probe)
     except RuntimeError:  # a forward that casts to float32 itself cannot meet float64 weights
-        bank = NetworkBank([deepcopy(each).to(device).float() for each in networks], width, False, **location)
+        bank = NetworkBank([deepcopy(each).to(device) for each in networks], width, False, **location)
         bank(probe)
     return bank

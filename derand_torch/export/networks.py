@@ -1,0 +1,78 @@
+"""Networks as data. Plain layers are described in full; of any other network only the weights are."""
+
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, nn
+
+from derand_torch.errors import DerandError
+
+
+def describe(network: nn.Module) -> tuple[str, dict[str, Any]]:
+    """A network's kind, and the fields from which `rebuild` makes it again."""
+    if not all(map(_is_plain, network.modules())):
+        state = dict(network.state_dict())
+        return "own_network", {"name": type(network).__name__, "layers": _layers(network), "state": state}
+    if isinstance(network, nn.Linear):
+        return "linear", {"weight": network.weight, "bias": network.bias}
+    return ("sequential", {"layers": list(network)}) if isinstance(network, nn.Sequential) else ("relu", {})
+
+
+def rebuild(kind: str, fields: dict[str, Any], templates: list[nn.Module]) -> nn.Module:
+    if kind == "own_network":
+        return _own(templates, **fields)
+    if kind == "linear":
+        return _linear(**fields)
+    return nn.Sequential(*fields["layers"]) if kind == "sequential" else {"relu": nn.ReLU}[kind]()
+
+
+def templates_in(network: nn.Module | None, path: str) -> list[nn.Module]:
+    """What the user may have meant by `network`: the module that holds it at `path`, or the network itself."""
+    if network is None:
+        return []
+    if not isinstance(network, nn.Module):
+        raise DerandError(f"network must be an instance of your module, such as Net(), not {network!r}.")
+    return [part for name, part in network.named_modules(remove_duplicate=False) if name == path] + [network]
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    hooked = layer._forward_hooks or layer._forward_pre_hooks
+    return type(layer) in (nn.Linear, nn.ReLU, nn.Sequential) and not hooked
+
+
+def _layers(network: nn.Module) -> dict[str, str]:
+    """Where torch's own layers sit. Weights alone would not tell a ReLU from a Tanh."""
+    return {
+        name: type(part).__name__
+        for name, part in network.named_modules()
+        if type(part).__module__.startswith("torch.nn.")
+    }
+
+
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias)
+    return layer
+
+
+def _own(templates: list[nn.Module], name: str, layers: dict[str, str], state: dict[str, Any]) -> nn.Module:
+    if not templates:
+        raise DerandError(
+            f"This model is built on your own {name}, whose code is not saved. "
+            "Load it in Python, and pass an instance of it: dr.load(path, network=...)."
+        )
+    for template in templates:
+        found = _layers(template)
+        if all(found.get(place, kind) == kind for place, kind in layers.items()):
+            network = deepcopy(template).cpu()
+            try:
+                network.load_state_dict(state, assign=True)
+            except RuntimeError:
+                continue
+            return network
+    raise DerandError(
+        f"The layers of the given {type(templates[-1]).__name__} do not match those of the saved {name}. "
+        "Build the network with the arguments that it was trained with."
+    )
