@@ -1,0 +1,191 @@
+"""How far a deterministic model's rates can be from its ensemble's (Cotter, Narasimhan and Gupta, 2019).
+
+The theorems are applied with the given rows as the population. So the bounds are exact for the drift on those
+rows, and are estimates for the population that the rows came from.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from derand_torch.guarantees.verdicts import known
+from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
+from derand_torch.kernels.hashing import RANGE, fingerprint
+from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.selectors import Hashed
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.program import Program, events_of
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.rows import Rows, count_model
+
+MOST_ROWS = 100_000
+_EVENTS = 2**21  # held at once
+
+
+@dataclass(frozen=True)
+class RateDrift:
+    """`bias` and `deviation` bound the drift's mean and standard deviation over draws of the hash."""
+
+    name: str
+    observed: float | None
+    unavoidable: float | None  # Theorem 1: any model drifts this far in some metric on this rate's rows
+    bound: float | None
+    bias: float | None
+    deviation: float | None
+
+
+@dataclass(frozen=True)
+class Drift:
+    """`observed` and `bound` are the largest over the rates. `theorem` is None where none applies."""
+
+    theorem: str | None
+    confidence: float | None
+    rows: int
+    observed: float | None
+    bound: float | None
+    rates: list[RateDrift]
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Estimates of how many equally full clusters keep every rate's drift within `tolerance`."""
+
+    tolerance: float
+    guaranteed: int  # for the bound of Theorems 3 and 4
+    typical: int  # for one standard deviation
+
+
+class Lottery:
+    """An ensemble on some rows. Its arrays have one entry for each row and each rate that counts that row."""
+
+    def __init__(self, ensemble: Ensemble, program: Program, rows: Rows) -> None:
+        self.ensemble, self.program, self.rows = ensemble, program, rows.thinned(MOST_ROWS)
+        labels, count = self.rows.labels, len(program.rates)
+        events = self.rows.each(self._expected_events).cpu().numpy()
+        weight = np.ones(len(events)) if labels.weight is None else labels.weight.cpu().numpy()
+        counts = _row_counts(program, program.cells(labels).cpu().numpy(), events)
+        above, below = counts[:, :count], counts[:, count : 2 * count]
+        totals = below.T @ weight
+        with np.errstate(invalid="ignore"):
+            self.values = (above.T @ weight) / totals
+        zero_one = [rate.definition.binomial and not rate.definition.ratio for rate in program.rates]
+        self.covered = np.array(zero_one) & (totals > 0)
+
+        entries = below.tocoo()
+        counted = self.covered[entries.col] & (entries.data > 0.5)
+        self.row, self.rate = entries.row[counted], entries.col[counted]
+        self.mass = weight[self.row] / totals[self.rate]
+        loss = above[self.row, self.rate].clip(0, 1) if counted.any() else np.zeros(0)
+        self.variance = loss * (1 - loss)  # f(1 − f), for any loss that is 0 or 1
+        likeliest = (
+            np.maximum(events, 1 - events) if program.output.kind == "binary" else events.max(1)[:, None]
+        )
+        heads = np.array([rate.head or 0 for rate in program.rates])
+        self.likeliest = likeliest[self.row, heads[self.rate]]
+        self.unavoidable = self._lower_bound()
+
+    def drift(self, model: Deterministic, table: Tensor, delta: float) -> tuple[Drift, str | None]:
+        """Also returns why there is no upper bound, if there is none. `table` is the model's on all rows."""
+        if table[:, -1].sum() > MOST_ROWS:
+            table = count_model(model, self.program, self.rows)
+        observed = np.abs(self.program.values(self.program.terms(table)).numpy() - self.values)
+        bound = bias = deviation = np.full(len(observed), np.nan)
+        theorem, confidence, reason = None, None, self._not_covered(model)
+        if reason is None and isinstance(model, Vote):
+            theorem, confidence, bound = "Theorem 2 (thresholding)", 1.0, self._mean(1 - self.likeliest)
+        elif reason is None:
+            hashed = isinstance(model.selector, Hashed)
+            theorem, confidence = "Theorem 3 (hashing)" if hashed else "Theorem 4 (VarBin)", 1 - delta
+            rounding = 1 / (2 * RANGE) if hashed else 0.0
+            bias, deviation = np.where(self.covered, rounding, np.nan), self._deviation(model, rounding)
+            bound = bias + math.sqrt(self.covered.sum() / delta) * deviation
+        numbers = np.stack([observed, self.unavoidable, bound, bias, deviation], axis=1).tolist()
+        rates = [
+            RateDrift(str(rate), *map(known, each))
+            for rate, each in zip(self.program.rates, numbers, strict=True)
+        ]
+        largest = (known(float(np.fmax.reduce(each))) for each in (observed, bound))
+        return Drift(theorem, confidence, len(self.rows), next(largest), next(largest), rates), reason
+
+    def advice(self, tolerance: float, delta: float) -> Advice | None:
+        """With C equally full clusters, the variance of Lemmas 1 and 3 is the mean of f(1 − f), over C."""
+        if not self.covered.any():
+            return None
+        typical = np.nanmax(self._mean(self.variance)) / tolerance**2
+        guaranteed = typical * self.covered.sum() / delta
+        return Advice(tolerance, max(1, math.ceil(guaranteed)), max(1, math.ceil(typical)))
+
+    def _not_covered(self, model: Deterministic) -> str | None:
+        if not self.covered.any():
+            return "The theorems cover none of this problem's rates."
+        if isinstance(model, Vote) and model.members is self.ensemble.members:
+            averaged = self.program.output.kind == "regression"
+            return (
+                "Theorem 2 is about votes, and in regression the members are averaged." if averaged else None
+            )
+        if isinstance(model, Vote):
+            return "The theorems are about the whole ensemble, and this model is a single member."
+        if not model.origin.get("independent_draw"):
+            return "Theorems 3 and 4 are about one blind draw, and this model was chosen by looking at data."
+        return None
+
+    def _expected_events(self, inputs: Inputs, labels: Labels) -> Tensor:
+        members, program = self.ensemble.members, self.program
+        weights = (
+            whole_weights(self.ensemble.weights).to(labels.y.device).double() / RANGE
+        )  # as models use them
+        blocks = [
+            weights @ events_of(program.output, program.edges, members(members.view(inputs[b])), labels.y[b])
+            for b in inputs.blocks(max(256, _EVENTS // (len(members) * program.events)))
+        ]
+        return torch.cat(blocks)
+
+    def _mean(self, values: np.ndarray) -> np.ndarray:
+        means = np.bincount(self.rate, self.mass * values, minlength=len(self.covered))
+        return np.where(self.covered, means, np.nan)
+
+    def _sums(self, cluster: Tensor, values: np.ndarray | float) -> sparse.csr_array:
+        """Mass times `values`, summed into `[clusters, rates]`."""
+        number = cluster.cpu().unique(return_inverse=True)[1].numpy()
+        shape = (number.max() + 1, len(self.covered))
+        return sparse.csr_array((self.mass * values, (number[self.row], self.rate)), shape)
+
+    def _deviation(self, model: Deterministic, rounding: float) -> np.ndarray:
+        """Lemmas 1 and 3: the root of Σ_c P(c)² · E[1/2k + f(1 − f) | c]."""
+        cluster = self.rows.each(
+            lambda inputs, labels: model.explain(*inputs.args, **inputs.kwargs, key=labels.key).cluster
+        )
+        products = self._sums(cluster, 1.0) * self._sums(cluster, rounding + self.variance)
+        return np.where(self.covered, np.sqrt(products.sum(0)), np.nan)
+
+    def _lower_bound(self) -> np.ndarray:
+        """Theorem 1: the largest P(x) · min(f(x), 1 − f(x)). Rows with equal inputs and key are one x."""
+        if self.program.output.kind == "regression":
+            return np.full(len(self.covered), np.nan)
+
+        def identity(inputs: Inputs, labels: Labels) -> Tensor:
+            read = fingerprint(self.ensemble.members.view(inputs).inputs.tensors())
+            return (
+                read if labels.key is None else fingerprint([torch.stack([read, labels.key.long()], dim=1)])
+            )
+
+        sums = self._sums(self.rows.each(identity), np.minimum(self.likeliest, 1 - self.likeliest))
+        return np.where(self.covered, sums.max(0).toarray().ravel(), np.nan)
+
+
+def _row_counts(program: Program, cell: np.ndarray, events: np.ndarray) -> sparse.csr_array:
+    """`Program.counts` of each row by itself, `[rows, 3 · rates]`, without a dense table for every row."""
+    matrix, width = program._matrix, program.events + 1
+    weights = sparse.csr_array(
+        (matrix.values().numpy(), tuple(matrix.indices().numpy())), tuple(matrix.shape)
+    )
+    columns = (cell[:, None] * width + np.arange(width)).ravel()
+    tables = sparse.csr_array(
+        (np.c_[events, np.ones(len(cell))].ravel(), columns, np.arange(len(cell) + 1) * width),
+        (len(cell), matrix.shape[1]),
+    )
+    return tables @ weights.T

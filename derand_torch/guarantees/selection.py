@@ -1,0 +1,45 @@
+"""Occam's hammer for the models that were drawn at random, on the rows that steered the draw."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from derand_torch.guarantees.occam import hammer, power, razor, subset
+
+
+@dataclass(frozen=True)
+class Price:
+    """`level` stands in for δ. `razor_level` is what a free choice among the candidates would have cost."""
+
+    form: str
+    candidates: int
+    level: float
+    razor_level: float
+
+
+def is_drawn(origin: Mapping[str, Any]) -> bool:
+    return "draw" in origin or "selection" in origin
+
+
+def price(origin: Mapping[str, Any], tightened: bool, delta: float) -> Price | None:
+    """`tightened` says that the ensemble's weights were chosen on the validation rows.
+
+    None where that made the candidates themselves depend on those rows.
+    """
+    if selection := origin.get("selection"):
+        if tightened:
+            return None
+        count = selection["candidates"]
+        least = math.ceil(selection["least_share"] * count) / count
+        form, level = "subset", hammer(delta, count / selection["kept"], subset(least))
+    elif tightened:
+        count = origin["draw"]["candidates"]
+        density = count * origin["draw"]["probability"]
+        # Half of γ lies on the razor's case, so a draw that is nearly certain costs at most twice the razor.
+        shapes = subset(1 / count), power(max(1.0, math.log(count)))
+        form, level = "general", hammer(delta, density, lambda u: sum(shape(u) for shape in shapes) / 2)
+    else:
+        # The weights never saw these rows, so they serve as the reference measure and the draw is free.
+        count, form, level = origin["draw"]["candidates"], "fixed weights", hammer(delta, 1.0, subset(1.0))
+    return Price(form, count, level, razor(delta, 1 / count))
