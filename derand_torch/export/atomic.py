@@ -15,6 +15,8 @@ def staged(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
     path = Path(path).expanduser().resolve()
     if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise DerandError(f"{path} exists already. Remove it, or choose another name.")
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise DerandError(f"{path} is a device or a pipe. Give the name of a file.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
@@ -46,3 +48,13 @@ def _swap(new: Path, path: Path, old: Path) -> None:
     finally:
         if old.exists() and not path.exists():
             old.rename(path)
+
+
+def protect(out: str | Path, *inputs: str | Path) -> None:
+    """Refuse an output that would replace one of the files, or a file in one of the folders, `inputs`."""
+    out = Path(out).expanduser().resolve()
+    if out.is_dir():
+        raise DerandError(f"{out} is a folder. Give the name of a file to write.")
+    for source in (Path(each).expanduser() for each in inputs):
+        if out.exists() and source.exists() and (out.samefile(source) or out.parent.samefile(source)):
+            raise DerandError(f"Writing {out} would overwrite an input. Choose another name.")

@@ -1,10 +1,18 @@
 """Tables written for people to open."""
 
+import gzip
 import re
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
 
 import pandas as pd
 
+from derand_torch.errors import DerandError
+from derand_torch.export.atomic import staged
+
+_SHEET_ROWS = 2**20 - 1
 # A sign starts a formula too, unless all that follows it is a number.
 _FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[+-](?!(\d+[.,]?\d*|[.,]\d+)?([eE][+-]?\d+)?%?\Z)")
 
@@ -24,3 +32,53 @@ def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def write_csv(frames: Iterable[pd.DataFrame], file: IO[str]) -> None:
+    for index, frame in enumerate(frames):
+        spreadsheet_safe(frame).to_csv(file, header=not index, index=False, lineterminator="\n")
+
+
+def write_table(frames: Iterable[pd.DataFrame], path: str | Path) -> None:
+    """Write one table, a frame at a time: Parquet or xlsx by the name's ending, and otherwise CSV."""
+    suffix = Path(path).suffix.lower()
+    with staged(path, overwrite=True) as scratch:
+        if suffix in _BINARY:
+            _BINARY[suffix](frames, scratch)
+        else:
+            opener: Any = gzip.open if suffix == ".gz" else open
+            with opener(scratch, "wt", encoding="utf-8", newline="") as file:
+                write_csv(frames, file)
+
+
+def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # Labels may mix text and numbers, as 3 and "not 3" do, and a Parquet column cannot.
+    texts = (frame.astype(dict.fromkeys(frame.columns[frame.dtypes == "object"], str)) for frame in frames)
+    tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in texts)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table.cast(first.schema))
+
+
+def _write_xlsx(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    from openpyxl import Workbook
+
+    book, rows = Workbook(write_only=True), 0
+    sheet = book.create_sheet()
+    try:
+        for frame in map(spreadsheet_safe, frames):
+            if not rows:
+                sheet.append(list(frame.columns))
+            if (rows := rows + len(frame)) > _SHEET_ROWS:
+                raise DerandError(f"A sheet holds {_SHEET_ROWS:,} rows. Write a .csv or .parquet file.")
+            for row in frame.itertuples(index=False, name=None):
+                sheet.append(row)
+    finally:
+        book.save(path)  # also after an error: it is what removes the sheet's temporary file
+
+
+_BINARY = {".parquet": _write_parquet, ".xlsx": _write_xlsx}

@@ -81,7 +81,11 @@ class Deterministic(Part):
 
     def mass(self, votes: Tensor) -> Tensor:
         """The members' weighted sum of indicators `[rows, width]`, out of RANGE."""
-        return (self.members.output.indicators(votes) * self.weights.double()[:, None]).sum(1)
+        shares = self.members.output.indicators(votes) * self.weights.double()[:, None]
+        if self.members.output.kind != "regression":
+            return shares.sum(1)
+        first, *rest = shares.unbind(1)  # these are not integers, so the order of the sum is fixed
+        return sum(rest, first)
 
     def _explain(self, view: View) -> Explanation:
         output, votes, decision = self.members.output, self.members(view), self.decide(view)

@@ -49,6 +49,10 @@ class Grid(Part, tag="grid"):
     def width(self) -> int:
         return len(self.scale)
 
+    def largest(self) -> Tensor:
+        """For each feature, the power of two above the largest size seen in fitting."""
+        return 2.0 ** (self.bits - _HEADROOM) / self.scale
+
     def directions(self, weight: Tensor) -> Directions:
         """Round real weights `[k, width]` as finely as the 53 bits allow."""
         per_step = weight.to(self.scale.device).double() / self.scale.double()

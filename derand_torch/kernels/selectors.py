@@ -32,17 +32,19 @@ class Shifted(Selector, tag="shifted"):
     """frac(q(x) + r_π(x)), with one shift r per cluster. Without a `quantile`, q is zero."""
 
     shifts: Tensor
+    table: Tensor
     quantile: Bins | None
 
     def __init__(self, clusters: Clusters, shifts: Tensor, quantile: Bins | None) -> None:
         super().__init__(clusters=clusters, shifts=shifts, quantile=quantile)
+        self.register_buffer("table", self.shift_table(), persistent=False)
 
     def shift_table(self) -> Tensor:
         return self.shifts
 
     def forward(self, view: View) -> tuple[Tensor, Tensor]:
         cluster = self.clusters(view)
-        position = self.shift_table().index_select(0, cluster)
+        position = self.table.index_select(0, cluster)
         if self.quantile is not None:
             position = (position + self.quantile(view) * (RANGE // self.quantile.count)) & (RANGE - 1)
         return cluster, position

@@ -1,0 +1,33 @@
+"""`derand export`: a saved model as a graph that runs without this package."""
+
+import argparse
+
+from derand_torch.app.commands.reading import add_read_flags, read_options
+from derand_torch.errors import DerandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a saved model's folder, such as run/models/varbin")
+    parser.add_argument("--onnx", metavar="FILE", help="write an ONNX graph")
+    parser.add_argument("--torch", metavar="FILE", help="write a torch.export program (.pt2)")
+    parser.add_argument(
+        "--check", metavar="FILE", help="raw rows on which the graph must also agree with the model"
+    )
+    add_read_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.onnx == arguments.torch:
+        raise DerandError("Say what to write: --onnx FILE, --torch FILE, or both with different files.")
+    from derand_torch.export.atomic import protect
+    from derand_torch.export.files import encoded_chunks
+    from derand_torch.export.graphs import export_onnx, export_torch
+    from derand_torch.export.saving import load
+
+    model, check = load(arguments.model), arguments.check
+    for export, path in ((export_onnx, arguments.onnx), (export_torch, arguments.torch)):
+        if path:
+            protect(path, arguments.model, *filter(None, [check]))
+            rows = export(model, path, encoded_chunks(model, check, read_options(arguments)) if check else ())
+            inputs = "x and key" if model.needs_key else "x"
+            print(f"Wrote {path}, which takes {inputs}. It agrees with the model on all {rows:,} rows tried.")

@@ -1,0 +1,59 @@
+"""`derand predict`: one decision for each row of a file, in constant memory."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from derand_torch.app.commands.reading import add_read_flags, read_options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a saved model's folder, such as run/models/varbin")
+    parser.add_argument("file", metavar="FILE", help="raw rows: CSV, TSV, Parquet or xlsx")
+    parser.add_argument(
+        "--out", metavar="FILE", help="a .csv, .parquet or .xlsx file; by default CSV is printed"
+    )
+    parser.add_argument(
+        "--explain",
+        action="store_true",
+        help="add the deciding member and cluster, and the ensemble's probability",
+    )
+    add_read_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from derand_torch.export.atomic import protect
+    from derand_torch.export.files import encoded_chunks
+    from derand_torch.export.saving import load
+    from derand_torch.export.tables import write_csv, write_table
+
+    if arguments.out:
+        protect(arguments.out, arguments.file, arguments.model)
+    model = load(arguments.model)
+    chunks = encoded_chunks(model, arguments.file, read_options(arguments))
+    tables = (model.table(x, key, arguments.explain) for x, key in chunks)
+    # A bar would tear the rows apart where both go to the terminal.
+    shown = (
+        _with_progress(tables, arguments.file)
+        if sys.stderr.isatty() and (arguments.out or not sys.stdout.isatty())
+        else tables
+    )
+    if arguments.out:
+        write_table(shown, arguments.out)
+    else:
+        write_csv(shown, sys.stdout)
+
+
+def _with_progress(tables: Iterator["pd.DataFrame"], file: str) -> Iterator["pd.DataFrame"]:
+    from tqdm import tqdm
+
+    from derand_torch.data.reader import count_rows
+
+    with tqdm(desc="Deciding", total=count_rows(file), unit=" rows", unit_scale=True) as bar:
+        for table in tables:
+            yield table
+            bar.update(len(table))
