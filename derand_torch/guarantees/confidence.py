@@ -12,10 +12,10 @@ from derand_torch.guarantees.verdicts import roughly
 from derand_torch.rates.pieces import Pieces
 from derand_torch.rates.program import Program
 from derand_torch.solvers.ensemble import Ensemble, Pool
-from derand_torch.solvers.mixing import best_mixture, shrink
+from derand_torch.solvers.mixing import best_mixture, mix
 from derand_torch.solvers.rows import Rows, count_members
 
-_ROUNDING = 1e-6
+_ROUNDING, _TOLERANCE = 1e-6, 2e-9  # kept clear of each limit; the linear program's own precision
 
 
 def tighten(pool: Pool, program: Program, validation: Rows, confidence: float) -> Ensemble:
@@ -42,12 +42,18 @@ def tighten(pool: Pool, program: Program, validation: Rows, confidence: float) -
         ),
         torch.cat([_beside(program.limits.weight, 0), _beside(stated.weight, 1)]),
     )
-    owner = torch.cat([program.owner, program.owner[program.stated] + len(program.problem.constraints)])
     goal = Pieces(program.goal.index % width, program.goal.weight)
-    weights = shrink(torch.cat([pool.terms, held_out, errors], dim=1), goal, limits, owner)
+    terms, plain = torch.cat([pool.terms, held_out, errors], dim=1), best_mixture(program, pool.terms)
+
+    # If the margins cannot be had, it is they that give way, and not the constraints on the training rows.
+    tightened = torch.arange(len(limits)) >= len(program.limits)
+    room = torch.where(tightened, 0.0, limits(plain @ terms).clamp(min=-_ROUNDING) + _TOLERANCE)
+    slack = mix(terms, goal[:0], limits, room=room, elastic=tightened, least_slack=-_ROUNDING).slack
+    room[tightened] = slack + _ROUNDING / 2
+    weights = mix(terms, goal, limits, room=room, elastic=torch.zeros_like(tightened)).weights
 
     margins = _margins(program, held_out, errors, weights)
-    untightened = _margins(program, held_out, errors, best_mixture(program, pool.terms))
+    untightened = _margins(program, held_out, errors, plain)
     if message := _shortage(program, held_out, weights, margins, untightened, len(validation), confidence):
         warnings.warn(message, DerandWarning, stacklevel=2)
     return Ensemble.of(pool, weights, margins)
