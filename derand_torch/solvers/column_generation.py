@@ -14,8 +14,11 @@ from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import mix
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
-_ROUNDS = 30
-_PRICINGS = 1
+
+
+def rounds(program: Program) -> int:
+    """How many snapshots to take. A mixture needs about one member for each binding inequality."""
+    return min(120, max(30, 3 * len(program.limits)))
 
 
 class ColumnGeneration(Solver):
@@ -33,7 +36,7 @@ class ColumnGeneration(Solver):
         self._set_costs()
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
-        return min(steps / _ROUNDS, max(25, steps_per_epoch))
+        return min(steps / rounds(self.program), max(25, steps_per_epoch))
 
     def start(self) -> Snapshots:
         snapshots = super().start()
@@ -51,27 +54,22 @@ class ColumnGeneration(Solver):
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         super().observe(step, scores, snapshots)
-        duals = self.multipliers
-        if self.program.output.kind == "binary":
-            # Log loss finds a good ranking; the threshold that is best for the true costs is searched for.
-            cuts = [Cuts(head, self._cell, self.program.cells.count, self.labels.weight) for head in scores.T]
-            for _ in range(_PRICINGS):
-                costs = price(self.program, duals, self.census)
-                edges, accepted = zip(*(c.cheapest(costs[:, h]) for h, c in enumerate(cuts)), strict=True)
-                table = torch.stack([*accepted, self.census[:, -1]], dim=1)
-                snapshots.add(step, -torch.stack(edges)[None], self.program.terms(table)[None])
-                duals = self._duals(snapshots)
-        else:
-            duals = self._duals(snapshots)
-        self.multipliers = self.multipliers.lerp(duals, self.step_size)
-        self._set_costs()
+        program = self.program
+        if program.output.kind == "binary":
+            # Log loss finds a good ranking; the thresholds that are best for the true costs are searched for.
+            costs = price(program, self.multipliers, self.census)
+            cuts = (Cuts(head, self._cell, program.cells.count, self.labels.weight) for head in scores.T)
+            edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
+            table = torch.stack([*accepted, self.census[:, -1]], dim=1)
+            snapshots.add(step, -torch.stack(edges)[None], program.terms(table)[None])
+        if len(self.multipliers) > 1:
+            duals = mix(snapshots.terms, program.goal, program.limits, penalty=PENALTY).multipliers
+            self.multipliers = self.multipliers.lerp(duals, self.step_size)
+            self._set_costs()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._set_costs()
-
-    def _duals(self, snapshots: Snapshots) -> Tensor:
-        return mix(snapshots.terms, self.program.goal, self.program.limits, penalty=PENALTY).multipliers
 
     def _set_costs(self) -> None:
         """Scale the loss to the size of an ordinary one, so that any optimizer's settings still suit it."""

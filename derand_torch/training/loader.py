@@ -31,9 +31,10 @@ class TensorBatches:
         return self.steps * self.trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        # A generator, so that the step is read after Lightning has restored a checkpoint.
         first = self.trainer.global_step * self.trainer.accumulate_grad_batches
         batch_at = self._minibatches(self.batch_size) if self.batch_size else self._full_batch()
-        return (batch_at(index) for index in range(first, len(self)))
+        yield from map(batch_at, range(first, len(self)))
 
     def one_pass(self) -> Iterator[tuple[Any, ...]]:
         """This process's share of the rows, each once."""

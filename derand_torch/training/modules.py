@@ -9,6 +9,7 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
+from derand_torch.errors import DerandError
 from derand_torch.rates.problem import Problem
 
 _RIDGE = 1e-2  # of the mean variance: rare features are not blown up to full size
@@ -53,11 +54,19 @@ class WhitenedLinear(nn.Module):
 
 
 class _Scorer(L.LightningModule):
-    """Adam with a cosine decay, and a penalty of `l2`/2 · |weights|² on the mean loss."""
+    """Trained by Adam, with a penalty of `l2`/2 · |weights|² on the mean loss.
 
-    def __init__(self, network: nn.Module, problem: Problem, lr: float, l2: float, decay: bool) -> None:
+    With `agile`, Adam has a short memory, because the loss changes whenever the multipliers move, and its
+    learning rate decays to a tenth. Without it, Adam is as PyTorch sets it up.
+    """
+
+    def __init__(self, network: nn.Module, problem: Problem, lr: float, l2: float, agile: bool) -> None:
         super().__init__()
-        self.network, self.problem, self.lr, self.l2, self.decay = network, problem, lr, l2, decay
+        for name, value in (("lr", lr), ("l2", l2)):
+            if not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise DerandError(f"The model's {name} must be a number of 0 or more, not {value!r}.")
+        self.network, self.problem, self.lr, self.l2, self.agile = network, problem, lr, l2, agile
+        self._layers = [part for part in network.modules() if isinstance(part, nn.Linear | WhitenedLinear)]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
@@ -65,14 +74,14 @@ class _Scorer(L.LightningModule):
     def training_step(self, batch: Sequence[Any], batch_idx: int) -> Tensor:
         x, y, group, *key = batch
         loss = self.problem(self(x), y, group, key=key[0] if key else None)
-        layers = (part for part in self.network.modules() if isinstance(part, nn.Linear | WhitenedLinear))
-        return loss + self.l2 / 2 * sum(layer.weight.square().sum() for layer in layers) if self.l2 else loss
+        return sum((self.l2 / 2 * layer.weight.square().sum() for layer in self._layers), loss)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.parameters(), self.lr, fused=self.device.type in ("cpu", "cuda"))
-        if not self.decay:
-            return optimizer
+        if not self.agile:
+            return torch.optim.Adam(self.parameters(), self.lr)
+        optimizer = torch.optim.Adam(self.parameters(), self.lr, betas=(0.6, 0.9))
         steps = self.trainer.estimated_stepping_batches
+        steps = steps if steps > 0 else math.inf
         cosine = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: 0.55 + 0.45 * math.cos(math.pi * min(1, step / steps))
         )
@@ -80,7 +89,7 @@ class _Scorer(L.LightningModule):
 
 
 class Linear(_Scorer):
-    """A linear model. `x` is a sample of the training rows, from which the whitening is taken."""
+    """A linear model. `x` holds the training rows, which set the whitening and the default `l2`."""
 
     def __init__(
         self,
@@ -88,18 +97,16 @@ class Linear(_Scorer):
         x: Tensor,
         outputs: int = 1,
         *,
-        lr: float = 0.1,
+        lr: float = 0.15,
         l2: float | None = None,
-        decay: bool = True,
+        agile: bool = True,
     ) -> None:
-        has_heads = any(rate.head is not None for rate in problem._leaves())
-        super().__init__(
-            WhitenedLinear(x, outputs, has_heads), problem, lr, 1 / len(x) if l2 is None else l2, decay
-        )
+        network = WhitenedLinear(x, outputs, shared=_has_heads(problem))
+        super().__init__(network, problem, lr, 1 / len(x) if l2 is None else l2, agile)
 
 
 class MLP(_Scorer):
-    """A network of ReLU layers, as wide at its input as the rows `x`."""
+    """A network of ReLU layers. `x` holds the training rows, which set its width and the default `l2`."""
 
     def __init__(
         self,
@@ -110,9 +117,13 @@ class MLP(_Scorer):
         hidden: Sequence[int] = (64,),
         lr: float = 0.01,
         l2: float | None = None,
-        decay: bool = True,
+        agile: bool = True,
     ) -> None:
         widths = [x.shape[1], *hidden]
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         network = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
-        super().__init__(network, problem, lr, 10 / len(x) if l2 is None else l2, decay)
+        super().__init__(network, problem, lr, 10 / len(x) if l2 is None else l2, agile)
+
+
+def _has_heads(problem: Problem) -> bool:
+    return any(rate.head is not None for rate in problem._leaves())

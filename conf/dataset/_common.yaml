@@ -1,0 +1,4 @@
+groups: null  # columns whose intersections are the groups
+protected: null  # the group that the matching tasks compare with the population
+use_groups: false  # let the model see the group
+min_group_size: null  # smaller groups are merged

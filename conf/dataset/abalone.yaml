@@ -1,0 +1,5 @@
+defaults:
+  - _common
+  - override /task: gmean
+
+name: abalone

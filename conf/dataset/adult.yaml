@@ -1,0 +1,4 @@
+defaults:
+  - _common
+
+name: adult

@@ -1,0 +1,5 @@
+name: mlp
+hidden: [64]
+lr: 0.01
+l2: null  # by default 10 / training rows
+agile: true

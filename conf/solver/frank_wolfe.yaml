@@ -1,0 +1,1 @@
+name: frank_wolfe

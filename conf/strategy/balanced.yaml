@@ -1,0 +1,4 @@
+_target_: derand_torch.strategies.balanced.Balanced
+seed: ${seed}
+clusters: 64
+clustering: tree

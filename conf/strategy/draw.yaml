@@ -1,0 +1,2 @@
+_target_: derand_torch.strategies.draw.Draw
+seed: ${seed}

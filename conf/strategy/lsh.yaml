@@ -1,0 +1,6 @@
+_target_: derand_torch.strategies.lsh.LSH
+seed: ${seed}
+clusters: 1024
+clustering: hyperplanes
+seeds: 1
+keep: 0.25

@@ -1,0 +1,1 @@
+_target_: derand_torch.strategies.threshold.Threshold

@@ -1,0 +1,6 @@
+_target_: derand_torch.app.tasks.Custom
+name: custom
+constraints: []  # such as ["precision() >= 0.7"]
+objective: null  # by default error(), or squared_error() in regression
+slack: 0  # loosens every constraint by this much
+confidence: null

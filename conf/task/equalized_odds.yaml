@@ -1,0 +1,4 @@
+_target_: derand_torch.app.tasks.Parity
+name: equalized_odds
+slack: 0.02  # the largest gap between any two groups
+confidence: null  # such as 0.9: tighten the constraints so that they hold on new data

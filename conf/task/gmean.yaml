@@ -1,0 +1,6 @@
+defaults:
+  - override /solver: frank_wolfe
+
+_target_: derand_torch.app.tasks.MeanOfClasses
+name: gmean
+metric: gmean  # or hmean, qmean, worst_class

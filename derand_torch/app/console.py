@@ -1,0 +1,117 @@
+"""What a run prints. Users' text is never read as markup."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import lightning as L
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from derand_torch.data.prepare import SPLITS, Dataset
+
+if TYPE_CHECKING:
+    from derand_torch.app.outcome import Outcome
+
+_MOST_COLUMNS = 200
+
+
+def _console(**settings: Any) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, **settings)
+
+
+def say(text: str = "") -> None:
+    _console(soft_wrap=True).print(text)
+
+
+class ProgressBar(L.Callback):
+    """Lightning's own bars cost more than a step of a linear model."""
+
+    def __init__(self, title: str) -> None:
+        columns = (f"{title:<10}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._progress = Progress(*columns, console=_console(stderr=True), refresh_per_second=4)
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._task = self._progress.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+        if trainer.is_global_zero:
+            if trainer.global_step:
+                say(f"Resuming from the checkpoint at step {trainer.global_step}.")
+            self._progress.start()
+
+    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
+        self._progress.update(self._task, completed=trainer.global_step)
+
+    def on_train_end(self, trainer: L.Trainer, *args: Any) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    on_exception = on_train_end
+
+
+def show_dataset(dataset: Dataset, with_columns: bool) -> None:
+    sizes = " / ".join(f"{len(dataset.splits[split].y):,}" for split in SPLITS)
+    say(f"{dataset.name}: {sizes} rows for train / val / test, {dataset.splits['train'].x.shape[1]} features")
+    if with_columns:
+        table = Table("column", "role", "read as", box=box.SIMPLE_HEAD, pad_edge=False)
+        for row in dataset.summary[:_MOST_COLUMNS]:
+            table.add_row(*row)
+        if (more := len(dataset.summary) - _MOST_COLUMNS) > 0:
+            table.add_row(f"{more} more", "", "see report.html")
+        _show(table)
+    for note in dataset.notes:
+        say(f"Warning: {note}")
+
+
+def show_outcome(outcome: "Outcome", out: Path) -> None:
+    constraints = outcome.program.problem.constraints
+    say(f"\nObjective: {outcome.objective_name} ({outcome.direction})")
+    if constraints:
+        listed = (
+            "; ".join(map(str, constraints))
+            if len(constraints) <= 4
+            else f"{len(constraints)} of {outcome.task.name}"
+        )
+        say(f"Constraints: {listed}. In brackets, the violation: zero or less is met.")
+    _show(_results_table(outcome))
+    for name, model in outcome.models.items():
+        if note := model.origin.get("note"):
+            say(f"{name} {note}.")
+    for note in outcome.notes:
+        say(f"Warning: {note}")
+    say(f"Model:  {out / 'models' / outcome.chosen}")
+    say(f"Report: {out / 'report.html'}")
+
+
+def _results_table(outcome: "Outcome") -> Table:
+    constrained = bool(outcome.program.problem.constraints)
+    headers = ["method", *SPLITS, "test\ndrift", "orderly"]
+    headers += ["test\ndisparity", "on train", "certificate\n(on test)"] if constrained else []
+    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for method, rows in outcome.results.groupby("method", sort=False):
+        train, *_, test = by_split = list(rows.itertuples())
+        cells = [
+            f"{r.objective:.4f}" + (f" ({_signed(r.violation)})" if constrained else "") for r in by_split
+        ]
+        cells += [_number(test.drift), _number(test.orderliness, ".0%")]
+        if constrained:
+            verdict = outcome.certificate.verdict(method) if method in outcome.models else ""
+            cells += [_number(test.disparity), "met" if train.violation <= 0 else "unmet", verdict]
+        table.add_row(method, *cells, style="bold" if method == outcome.chosen else None)
+    return table
+
+
+def _show(table: Table) -> None:
+    """Never squeeze figures to fit: a narrow terminal wraps the lines instead."""
+    console = _console()
+    needed = console.measure(table, options=console.options.update_width(160)).maximum
+    _console(width=max(console.width, needed)).print(table)
+
+
+def _signed(violation: float) -> str:
+    return f"{violation:+.3f}" if violation > 0 else f"{violation:.3f}".replace("-0.000", "0.000").rjust(6)
+
+
+def _number(value: float, form: str = ".3f") -> str:
+    return "" if math.isnan(value) else format(value, form)

@@ -1,0 +1,174 @@
+"""Trains the constrained pool and the unconstrained reference, through Lightning and the two callbacks."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from derand_torch.app.checkpoints import checkpointing
+from derand_torch.app.console import ProgressBar
+from derand_torch.app.settings import Config
+from derand_torch.app.tasks import Task
+from derand_torch.data.prepare import Dataset
+from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.kernels.members import Members
+from derand_torch.rates.problem import Problem
+from derand_torch.rates.program import Program
+from derand_torch.solvers.column_generation import rounds
+from derand_torch.solvers.ensemble import Ensemble, Pool
+from derand_torch.solvers.mixing import best_mixture
+from derand_torch.solvers.rows import Rows, count_members
+from derand_torch.solvers.thresholds import search_thresholds
+from derand_torch.training.lagrangian import Lagrangian
+from derand_torch.training.loader import TensorBatches
+from derand_torch.training.modules import MLP, Linear
+
+_MODULES = {"linear": Linear, "mlp": MLP}
+_FULL_BATCH_ROWS, _BATCH_SIZE = 50_000, 1024
+_STEPS_PER_ROUND, _PROXY_STEPS, _MINIBATCH_FACTOR = 5, 2000, 6
+
+
+@dataclass
+class Trained:
+    """All that training leaves. Strategies, confidence and the frontier start from here."""
+
+    pool: Pool
+    weights: torch.Tensor  # of the pool's members
+    history: list[dict[str, float]]
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return Ensemble.of(self.pool, self.weights)
+
+    def to_tree(self) -> dict[str, Any]:
+        return vars(self) | {"pool": dict(vars(self.pool))}
+
+    @staticmethod
+    def from_tree(tree: dict[str, Any]) -> "Trained":
+        return Trained(**tree | {"pool": Pool(**tree["pool"])})
+
+
+def train(config: Config, dataset: Dataset, program: Program, rows: Rows, checkpoint: Path) -> Trained:
+    if config["model"]["name"] == "thresholds":
+        return _mix_thresholds(config, dataset, program, rows)
+    solver = dict(config["solver"])
+    if solver["name"] == "lp" and not len(program.goal):  # a custom task whose objective is a class mean
+        solver = {"name": "frank_wolfe"}
+    steps = _PROXY_STEPS if solver["name"] == "proxy" else _STEPS_PER_ROUND * rounds(program)
+    lagrangian = Lagrangian(solver.pop("name"), **solver)
+    ensemble = _fit(
+        config, dataset, program.problem, program.output.width, lagrangian, steps, checkpoint, "Training"
+    )
+    assert ensemble.pool is not None and ensemble.chosen is not None
+    pool = Pool(ensemble.pool.members.cpu(), ensemble.pool.terms, ensemble.pool.trained)
+    weights = ensemble.weights.new_zeros(len(pool.terms)).index_copy(0, ensemble.chosen, ensemble.weights)
+    return Trained(pool, weights, lagrangian.history)
+
+
+def train_unconstrained(
+    config: Config, dataset: Dataset, task: Task, rows: Rows, checkpoint: Path
+) -> Members:
+    """The same model trained for accuracy alone, as one member."""
+    problem, width = task.unconstrained(), task.width(dataset)
+    if config["model"]["name"] == "thresholds":
+        program = Program.of(problem, width, rows.labels)
+        return _mix_thresholds(config, dataset, program, rows).pool.members.subset(torch.tensor([0]))
+    last_only = Lagrangian("lp", every=2**31)
+    pool = _fit(config, dataset, problem, width, last_only, 60, checkpoint, "Reference").pool
+    assert pool is not None
+    member = pool.members.subset(pool.trained.nonzero()[0]).cpu()
+    sample = rows.thinned(_FULL_BATCH_ROWS * 10)
+    scores = sample.each(lambda inputs, _: member.bank(member.view(inputs))[:, 0])
+    member.offsets = task.calibration(scores, sample.labels, dataset)[None]
+    return member
+
+
+def _fit(
+    config: Config,
+    dataset: Dataset,
+    problem: Problem,
+    width: int,
+    lagrangian: Lagrangian,
+    steps: int,
+    checkpoint: Path,
+    title: str,
+) -> Ensemble:
+    split, settings, model = dataset.splits["train"], dict(config["trainer"]), dict(config["model"])
+    batch_size = config["batch_size"]
+    if batch_size is None and len(split.y) > _FULL_BATCH_ROWS:
+        batch_size = _BATCH_SIZE
+    epochs, given = settings.pop("max_epochs", None), settings.pop("max_steps")
+    for key, count in (
+        ("batch_size", batch_size),
+        ("trainer.max_epochs", epochs),
+        ("trainer.max_steps", given),
+    ):
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise DerandError(f"{key} must be a whole number above 0, not {count!r}.")
+    per_pass = math.ceil(len(split.y) / (batch_size or len(split.y)))
+    if epochs or given:
+        steps = min(given or math.inf, (epochs or math.inf) * per_pass)  # type: ignore[assignment]
+    elif per_pass > 1:
+        steps = max(steps * _MINIBATCH_FACTOR, per_pass)
+
+    torch.manual_seed(config["seed"])
+    module = _MODULES[model.pop("name")](problem, split.x, width, **model)
+    saver, plugin = checkpointing(checkpoint, config["checkpoint_seconds"])
+    bar = [ProgressBar(title)] if settings.pop("enable_progress_bar", True) else []
+    try:
+        trainer = L.Trainer(
+            **{"enable_model_summary": False} | settings,
+            max_steps=steps,
+            callbacks=[lagrangian, saver, *bar],
+            plugins=[plugin],
+            logger=False,
+            enable_progress_bar=False,
+            use_distributed_sampler=False,
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise DerandError(
+            f"Lightning refuses the trainer.* settings: {' '.join(str(error).split())}"
+        ) from error
+    batch = (split.x, split.y, split.attributes)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DerandWarning)  # the run reviews the ensemble that it ends up with
+        loader = TensorBatches(trainer, batch, batch_size, steps, config["seed"])
+        trainer.fit(module, loader, ckpt_path=checkpoint if checkpoint.exists() else None)
+    assert lagrangian.ensemble is not None
+    return lagrangian.ensemble
+
+
+def _mix_thresholds(config: Config, dataset: Dataset, program: Program, rows: Rows) -> Trained:
+    """Thresholds on one feature are linear members, so they go the same way as trained ones."""
+    schema, score, x = dataset.schema, config["model"]["score"], dataset.splits["train"].x
+    numbers = {name.casefold(): name for name, kind in schema.input_types.items() if kind == "number"}
+    if (name := numbers.get(str(score).casefold())) not in schema.feature_names:
+        raise DerandError(
+            f"model=thresholds needs model.score=COLUMN, a feature of numbers, not {score!r}. "
+            f"{nearest(score, [name for name in numbers.values() if name in schema.feature_names])}"
+        )
+    feature, groups = (
+        schema.feature_names.index(name),
+        schema.group_features if config["model"]["by_group"] else [],
+    )
+    side = rows.labels.attributes["group"] if groups else torch.zeros_like(rows.labels.y)
+    thresholds, _ = search_thresholds(program, x[:, feature], side, len(groups) or 1, rows.labels)
+    layers = [
+        nn.utils.skip_init(nn.Linear, x.shape[1], 1, dtype=torch.float64).requires_grad_(False)
+        for _ in thresholds
+    ]
+    for layer, cuts in zip(layers, thresholds, strict=True):
+        layer.weight.zero_()[0, feature] = 1
+        layer.weight[0, groups] = -cuts[: len(groups)]
+        layer.bias[0] = 0 if groups else -cuts[0]
+    members = Members.of(layers, program.output, rows.widest())
+    terms = program.terms(count_members(members, program, rows))
+    return Trained(
+        Pool(members, terms, torch.ones(len(terms), dtype=torch.bool)), best_mixture(program, terms), []
+    )

@@ -1,0 +1,64 @@
+"""Everything that a run has found, from which its files, its table and its report are made."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+from torch import Tensor
+
+from derand_torch.app.settings import Config
+from derand_torch.app.tasks import Task
+from derand_torch.data.prepare import Dataset
+from derand_torch.guarantees.certificate import Certificate
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.rates.program import Figures, Program
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.review import unmet
+from derand_torch.solvers.rows import Rows
+
+_OBJECTIVE_NAMES = {
+    "error()": "error",
+    "squared_error()": "squared error",
+    "gmean()": "G-mean",
+    "hmean()": "H-mean",
+    "qmean()": "Q-mean",
+    "worst_class()": "worst-class accuracy",
+}
+
+
+@dataclass
+class Outcome:
+    name: str
+    config: Config
+    task: Task
+    dataset: Dataset
+    program: Program
+    rows: dict[str, Rows]  # by split
+    ensemble: Ensemble
+    unconstrained: Deterministic
+    models: dict[str, Deterministic]  # by strategy
+    tables: dict[tuple[str, str], Tensor]  # counts, by method and split
+    results: pd.DataFrame  # as results.csv
+    frontier: pd.DataFrame  # as frontier.csv; empty for a task without slack
+    history: list[dict[str, float]]  # as Lagrangian.history; empty where nothing was trained
+    certificate: Certificate
+    notes: list[str]
+
+    @property
+    def chosen(self) -> str:
+        """The strategy that stands for the run: the only one, or `auto`."""
+        return list(self.models)[-1]
+
+    @property
+    def objective_name(self) -> str:
+        text = str(self.program.problem.objective)
+        return "mean TPR" if self.task.name == "roc_matching" else _OBJECTIVE_NAMES.get(text, text)
+
+    @property
+    def direction(self) -> str:
+        return f"{'higher' if self.program.problem.maximize else 'lower'} is better"
+
+    def figures(self, method: str, split: str) -> Figures:
+        return self.program.figures(self.program.terms(self.tables[method, split]))
+
+    def unmet(self, method: str, split: str = "train") -> list[str]:
+        return unmet(self.program, self.figures(method, split))

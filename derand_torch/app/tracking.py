@@ -1,0 +1,149 @@
+"""Records runs in MLflow."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
+
+from derand_torch.app.store import STORE, tracking_uri
+from derand_torch.errors import DerandError
+from derand_torch.export.mlflow_model import log_mlflow_model
+
+if TYPE_CHECKING:
+    from derand_torch.app.outcome import Outcome
+
+_LONGEST_TEXT = 5000  # MLflow refuses longer params and tags
+
+
+@contextmanager
+def reaching(consequence: str) -> Iterator[None]:
+    """Turn a failure of the store into one line."""
+    try:
+        yield
+    except (MlflowException, SQLAlchemyError, OSError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise DerandError(
+            f"The MLflow store at {tracking_uri(shown=True)} failed ({cause}). {consequence}"
+        ) from error
+
+
+def connect() -> MlflowClient:
+    os.environ.setdefault(
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2"
+    )  # the default waits minutes for a dead server
+    if os.environ.get("MLFLOW_TRACKING_URI") and not tracking_uri().startswith("sqlite"):
+        return MlflowClient(tracking_uri())
+    with _lock():  # two processes that create the database at once both crash
+        return MlflowClient(tracking_uri())
+
+
+class Run:
+    """One MLflow run. It ends FINISHED only if the block that it guards ends without an exception."""
+
+    def __init__(
+        self, experiment: str, name: str, config: Mapping[str, Any], tags: Mapping[str, str]
+    ) -> None:
+        with reaching("Nothing was trained. Start the server, or unset MLFLOW_TRACKING_URI."):
+            self.client = connect()
+            self.id = self.client.create_run(
+                self._experiment(experiment), tags=dict(tags), run_name=name
+            ).info.run_id
+            self._log(params=dict(_flat(config)))
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is not None:
+            with suppress(Exception):  # the store may be what failed, and that error is the one to show
+                self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
+
+    def finish(self, outcome: "Outcome", out: Path) -> None:
+        with reaching(f"The models and results are safe in {out}."):
+            self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out))
+            data = outcome.dataset
+            source = Dataset(data.name, data.digest[:32], "local", "{}", profile=_profile(outcome))
+            self.client.log_inputs(
+                self.id, [DatasetInput(source, [InputTag("mlflow.data.context", "training")])]
+            )
+            self.client.log_artifacts(self.id, str(out))
+            log_mlflow_model(self.client, self.id, out / "models" / outcome.chosen)
+            self.client.set_terminated(self.id, "FINISHED")
+
+    def _experiment(self, name: str) -> str:
+        local = not os.environ.get("MLFLOW_TRACKING_URI")
+        if (found := self.client.get_experiment_by_name(name)) is None:
+            with suppress(MlflowException):  # a parallel job may have created it just now
+                return self.client.create_experiment(
+                    name, (STORE / "artifacts").resolve().as_uri() if local else None
+                )
+            found = self.client.get_experiment_by_name(name)
+        if found is None or found.lifecycle_stage != "active":
+            raise DerandError(
+                f"The MLflow experiment {name!r} is deleted or unusable. Set tracking.experiment=NAME."
+            )
+        return found.experiment_id
+
+    def _log(self, metrics: Any = (), params: Any = None, tags: Any = None) -> None:
+        now = int(time.time() * 1000)
+        self.client.log_batch(
+            self.id,
+            [Metric(name, value, now, step) for name, value, step in metrics if math.isfinite(value)],
+            [Param(name, str(value)[:_LONGEST_TEXT]) for name, value in (params or {}).items()],
+            [RunTag(name, value[:_LONGEST_TEXT]) for name, value in (tags or {}).items()],
+        )
+
+
+def _lock() -> FileLock:
+    database = Path(tracking_uri().removeprefix("sqlite:///"))
+    database.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(f"{database}.lock")
+
+
+def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif key != "_target_" and value is not None:
+            yield (prefix[:-1] if key == "name" else prefix + key), value
+
+
+def _metrics(outcome: "Outcome") -> Iterator[tuple[str, float, int]]:
+    for point in outcome.history:
+        yield from ((name, value, int(point["step"])) for name, value in point.items() if name != "step")
+    for row in outcome.results.to_dict("records"):
+        method, split = row.pop("method"), row.pop("split")
+        prefixes = [""] if method == outcome.chosen else []
+        prefixes += [f"{method}/"] if method != outcome.chosen or len(outcome.models) > 1 else []
+        yield from (
+            (f"{prefix}{split}/{name}", value, 0) for prefix in prefixes for name, value in row.items()
+        )
+    yield "members", len(outcome.ensemble.weights), 0
+
+
+def _tags(outcome: "Outcome", out: Path) -> dict[str, str]:
+    tags = {"out": str(out), "objective": f"{outcome.objective_name} ({outcome.direction})"}
+    for method in ("stochastic", *outcome.models):
+        prefix, unmet = "" if method == outcome.chosen else f"{method}/", outcome.unmet(method)
+        tags[f"{prefix}constraints"] = "unmet" if unmet else "met"
+        tags |= {f"{prefix}unmet": "; ".join(unmet)} if unmet else {}
+        tags |= (
+            {f"{prefix}certificate": outcome.certificate.verdict(method)} if method in outcome.models else {}
+        )
+    if chose := outcome.models[outcome.chosen].origin.get("chose"):
+        tags["chose"] = chose
+    return tags
+
+
+def _profile(outcome: "Outcome") -> str:
+    return json.dumps({"num_rows": sum(map(len, outcome.rows.values()))})
