@@ -17,6 +17,7 @@ from derand_torch.data.options import ReadOptions
 from derand_torch.data.schema import GROUP, Schema
 from derand_torch.data.values import to_levels, to_numbers
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.export.files import encoded_chunks
 from derand_torch.export.model import Model
 from derand_torch.guarantees.certificate import Certificate, certify
 from derand_torch.guarantees.subgroups import Metric, Partition
@@ -47,20 +48,10 @@ class Audited:
                 "This model was saved without a feature encoding, so it does not know the label's column. "
                 "Audit a model that `derand train` saved."
             )
-        frames, labels, decisions = [], [], []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", DerandWarning)
-            for frame in filter(len, schema.read(path, options)):
-                labels.append(Labels(*schema.labelled(frame)))
-                x, key = schema.encode(frame)
-                decisions.append(model(x, key=key))
-                frames.append(frame)
-        if not frames:
+        if not (frames := [frame for frame in schema.read(path, options) if len(frame)]):
             raise DerandError(f"{path} has no rows to audit.")
-        if ours := [each.message for each in caught if each.category is DerandWarning]:
-            more = " Later parts of the file have more." if len(frames) > 1 and len(ours) > 1 else ""
-            for message in ours[:1] if more else ours:
-                warnings.warn(f"{message}{more}", DerandWarning, stacklevel=2)
+        labels = [Labels(*schema.labelled(frame)) for frame in frames]
+        decisions = [model(x, key=key) for x, key in encoded_chunks(model, path, options)]
         whole = pd.concat(frames)
         whole.attrs = frames[0].attrs
         return Audited(model, schema, whole, Labels.join(labels), torch.cat(decisions))
@@ -81,18 +72,19 @@ class Audited:
             program, {name: module}, rows, confidence=confidence, rows_name="audit", tables={name: table}
         )
 
-    def metrics(self) -> list[Metric]:
+    def metrics(self, by_label: bool) -> list[Metric]:
         """With several heads, those of the first, which `derand predict` writes as the prediction."""
         y, decided = self.labels.y.numpy(), self.decisions.view(len(self.labels), -1)[:, 0].numpy()
-        everyone = np.ones(len(y), bool)
+        parts = {"error rate": np.ones(len(y), bool)}
         if self.schema.kind == "regression":
-            return [Metric("squared error", np.square(decided.clip(0, 1) - y, dtype=float), everyone)]
-        parts = (
-            {"false-negative rate": y == 1, "false-positive rate": y == 0}
-            if self.schema.kind == "binary"
-            else {}
-        )
-        return [Metric(name, decided != y, rows) for name, rows in ({"error rate": everyone} | parts).items()]
+            if by_label:
+                raise DerandError("--by-label needs classes, and this model is a regression. Leave it out.")
+            return [Metric("squared error", np.square(decided.clip(0, 1) - y, dtype=float), *parts.values())]
+        if by_label and self.schema.kind == "binary":
+            parts |= {"false-negative rate": y == 1, "false-positive rate": y == 0}
+        elif by_label:
+            parts |= {f"error rate on {label!r}": y == code for code, label in enumerate(self.schema.classes)}
+        return [Metric(name, decided != y, rows) for name, rows in parts.items()]
 
     def columns(self, priors: Mapping[str, float]) -> list[Partition]:
         """Every column but the label's."""

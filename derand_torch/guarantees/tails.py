@@ -1,8 +1,8 @@
-"""Intervals for the mean of independent rows. Each end is wrong with probability at most `level` / 2."""
+"""Tails of the mean of independent rows. An interval's end is wrong with probability at most `level` / 2."""
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv, rel_entr
+from scipy.special import betainc, betaincinv, rel_entr
 
 Ends = tuple[np.ndarray, np.ndarray]
 
@@ -27,7 +27,7 @@ def hoeffding(total: ArrayLike, rows: ArrayLike, level: ArrayLike) -> Ends:
     This is the sharp form of Hoeffding's inequality. It lies within mean ± √(log(2 / level) / (2 · rows)).
 
     >>> [round(float(end), 4) for end in hoeffding(3, 100, 0.05)]
-    [0.0037, 0.1]
+    [0.0037, 0.1005]
     """
     mean = np.clip(np.divide(total, np.where(np.greater(rows, 0), rows, 1)), 0, 1)
     with np.errstate(divide="ignore"):
@@ -37,8 +37,20 @@ def hoeffding(total: ArrayLike, rows: ArrayLike, level: ArrayLike) -> Ends:
         inside = mean
         for _ in range(_HALVINGS):
             middle = (inside + outside) / 2
-            within = rel_entr(mean, middle) + rel_entr(1 - mean, 1 - middle) <= allowed
+            within = _divergence(mean, middle) <= allowed
             inside, outside = np.where(within, middle, inside), np.where(within, outside, middle)
         return outside
 
     return end(np.zeros_like(mean)), end(np.ones_like(mean))
+
+
+def log_tail(total: np.ndarray, rows: np.ndarray, mean: np.ndarray, exact: bool) -> np.ndarray:
+    """log P(a total this high or higher) at the true `mean`: binomial if `exact`, else Hoeffding's bound."""
+    if not exact:
+        return np.where(total > rows * mean, -rows * _divergence((total / rows).clip(0, 1), mean), 0.0)
+    with np.errstate(divide="ignore"):
+        return np.where(total > 0, np.log(betainc(total, rows - total + 1, mean)), 0.0)
+
+
+def _divergence(observed: np.ndarray, true: np.ndarray) -> np.ndarray:
+    return rel_entr(observed, true) + rel_entr(1 - observed, 1 - true)

@@ -1,0 +1,180 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import derand_torch as dr
+from derand_torch.app.cli import main
+from derand_torch.data.prepare import prepare
+from derand_torch.data.source import table_source
+from derand_torch.export.saving import load, save
+
+ODD_CITY = "[red]Ely\x1b[0m"
+
+
+def loans(rows, seed, planted=False):
+    """The sign of the score tells the outcome nine times in ten, except among women in one city."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "score": (random.choice([-1, 1], rows) * (0.2 + random.exponential(size=rows))).round(4),
+            "=city": random.choice(["Bath", "York", ODD_CITY], rows),
+            "age": np.where(random.random(rows) < 0.1, np.nan, random.integers(20, 70, rows)),
+            "joined": pd.Timestamp("2021-01-01") + pd.to_timedelta(random.integers(0, 900, rows), "D"),
+            "sex": random.choice(["Female", "Male"], rows),
+        }
+    )
+    noise = np.where(planted & (frame["=city"] == ODD_CITY) & (frame["sex"] == "Female"), 0.5, 0.1)
+    return frame.assign(repaid=np.where((frame["score"] > 0) ^ (random.random(rows) < noise), "yes", "no"))
+
+
+@pytest.fixture(scope="module")
+def make_model(make_case, tmp_path_factory):
+    def make(frame, *constraints, slopes=(1.0,), **settings):
+        folder = tmp_path_factory.mktemp("model")
+        frame.to_csv(folder / "train.csv", index=False)
+        data = prepare(table_source(folder / "train.csv", "repaid", groups=["sex"]), seed=0)
+        train, schema = data.splits["train"], data.schema
+        weights = torch.zeros(1, len(slopes), train.x.shape[1])
+        weights[0, :, schema.feature_names.index("score")] = torch.tensor(slopes)
+        settings |= {"slopes": weights, "levels": schema.levels}
+        case = make_case(train.x, train.y, train.attributes, constraints, **settings)
+        model = dr.Threshold().fit(case.ensemble, case.evidence)
+        save(model, folder / "model", schema=schema, problem=case.program.problem, strategy="threshold")
+        return folder / "model"
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def model(make_model):
+    return make_model(loans(3000, 0), "gap(error()) <= 0.06")
+
+
+@pytest.fixture
+def audit(model, tmp_path, capsys):
+    def run(frame, *flags, model=model):
+        frame.to_csv(tmp_path / "new.csv", index=False)
+        status = main(["audit", str(model), str(tmp_path / "new.csv"), *map(str, flags)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_audit_finds_a_planted_subgroup_and_writes_its_evidence(audit, model, tmp_path):
+    frame = loans(6000, 1, planted=True)
+    status, said = audit(frame, "--out", tmp_path / "audit", "--top", 1, "--prior", "=City=3")
+    wrong = load(model).predict(frame) != frame["repaid"]
+    assert status == 0
+    assert f"Where =city is {ODD_CITY!r} and sex is 'Female', the " in said
+    assert said.count("Where") == 1
+    assert "\x1b" not in said
+
+    findings = pd.read_csv(tmp_path / "audit/findings.csv")
+    worst = findings[findings["metric"] == "error rate"].iloc[0]
+    assert worst["subgroup"].startswith("'=city")
+    assert worst["value"] == pytest.approx(
+        wrong[(frame["=city"] == ODD_CITY) & (frame["sex"] == "Female")].mean()
+    )
+    assert (findings["value"] - findings["rest"]).round(9).is_monotonic_decreasing
+    assert not findings["subgroup"].str.contains("repaid").any()
+    (check,) = json.loads((tmp_path / "audit/certificate.json").read_text())["strategies"]["threshold"][
+        "constraints"
+    ]
+    assert check["verdict"] == "fails"
+    assert check["value"] == pytest.approx(np.ptp(wrong.groupby(frame["sex"]).mean().to_numpy()))
+    assert pd.read_csv(tmp_path / "audit/rates.csv")["value"][0] == pytest.approx(wrong.mean())
+
+
+@pytest.mark.parametrize(
+    ("rows", "planted", "statuses"),
+    [(6000, False, [0, 0, 0]), (200, False, [0, 3, 0]), (6000, True, [3, 3, 3])],
+)
+def test_exit_status_for_pipelines(audit, rows, planted, statuses):
+    frame = loans(rows, 1, planted)
+    assert [audit(frame, "--fail-on", reason)[0] for reason in ("fails", "unproven", "findings")] == statuses
+
+
+def test_bands_dates_missing_cells_and_unused_columns_are_searched(audit, tmp_path):
+    frame = loans(6000, 1).assign(bonus=lambda rows: np.where(rows.index % 10 == 0, rows.index + 1, 0))
+    oldest, latest = (frame[name].quantile(0.8, "lower") for name in ("age", "joined"))
+    subgroups = {
+        f"age is above {oldest:g}": frame["age"] > oldest,
+        "age is missing": frame["age"].isna(),
+        f"joined is after {latest:%Y-%m-%d}": frame["joined"] > latest,
+        "bonus is above 0": frame["bonus"] > 0,
+    }
+    flipped = np.any(list(subgroups.values()), axis=0)
+    frame.loc[flipped, "repaid"] = np.where(frame["score"][flipped] > 0, "no", "yes")
+    audit(frame, "--out", tmp_path / "audit")
+    found = pd.read_csv(tmp_path / "audit/findings.csv").query("metric == 'error rate'").set_index("subgroup")
+    assert {name: found["rows"][name] for name in subgroups} == {n: r.sum() for n, r in subgroups.items()}
+
+
+@pytest.mark.parametrize(
+    ("label", "slopes", "objective", "metric"),
+    [
+        (lambda rows: rows["score"].clip(0, 1), [1.0], "squared_error()", "squared error"),
+        (
+            lambda rows: np.select([rows["score"] < -2, rows["score"] < 0], "ab", "c"),
+            [0, -1, 1],
+            "gmean()",
+            "error rate",
+        ),
+        (lambda rows: np.where(rows["score"] > 0, "yes", "no"), [1.0, -1.0], "tpr(head=1)", "rate"),
+    ],
+)
+def test_regression_multiclass_and_heads(audit, make_model, label, slopes, objective, metric):
+    model = make_model(loans(2000, 0).assign(repaid=label), slopes=slopes, objective=objective)
+    frame = loans(3000, 1)
+    frame["repaid"] = label(
+        frame.assign(score=frame["score"].where(frame["=city"] != "York", -frame["score"]))
+    )
+    status, said = audit(frame, "--fail-on", "findings", "--top", 100, model=model)
+    assert status == 3
+    assert "Constraints: none" in said
+    assert any("Where =city is 'York', the" in line and metric in line for line in said.splitlines())
+
+
+def test_errors_by_label(audit, model, tmp_path):
+    frame = loans(6000, 1, planted=True)
+    audit(frame, "--by-label", "--out", tmp_path / "audit")
+    found = pd.read_csv(tmp_path / "audit/findings.csv").set_index(["subgroup", "metric"])["value"]
+    women = frame[frame["sex"] == "Female"]
+    wrong = (load(model).predict(women) != women["repaid"]).groupby(women["repaid"]).mean()
+    assert found["sex is 'Female'", "false-negative rate"] == pytest.approx(wrong["yes"])
+    assert found["sex is 'Female'", "false-positive rate"] == pytest.approx(wrong["no"])
+
+
+def test_an_unseen_group_and_a_tiny_file_are_reported(audit):
+    frame = loans(20, 1)
+    frame["sex"] = frame["sex"].replace("Male", "Other")
+    status, said = audit(frame)
+    assert f"{(frame['sex'] == 'Other').sum()} rows have a group that training did not see" in said
+    assert status == 0
+    assert "not enough data" in said
+    assert "none has the 30 rows" in said
+
+
+def test_mistakes_end_in_one_line(audit, model, tmp_path):
+    frame = loans(100, 1)
+    save(load(model).module, tmp_path / "bare")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/certificate.json").write_text("{}")
+    for (status, said), expected in [
+        (audit(frame.drop(columns="repaid")), "repaid"),
+        (audit(frame[:0]), "rows"),
+        (audit(frame, "--prior", "agee=2"), "Did you mean 'age'"),
+        (audit(frame, "--confidence", 95), "confidence"),
+        (audit(frame, "--out", tmp_path / "new.csv"), "is a file"),
+        (audit(frame, "--out", tmp_path / "run"), "no audit wrote"),
+        (audit(frame, model=tmp_path / "bare"), "feature encoding"),
+    ]:
+        assert (status, said.count("\n")) == (1, 1)
+        assert expected in said
+    assert (tmp_path / "run/certificate.json").read_text() == "{}"
+    assert [audit(frame, "--out", tmp_path / "twice")[0] for _ in range(2)] == [0, 0]
+    with pytest.raises(SystemExit, match="2"):
+        audit(frame, "--prior", "age=0")
