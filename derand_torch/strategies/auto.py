@@ -87,7 +87,10 @@ class Auto(Strategy):
         for clusters in (
             count for count in _CLUSTERS if count <= max(_CLUSTERS[0], rows // _ROWS_PER_CLUSTER)
         ):
-            yield f"balanced with {clusters} clusters", Balanced(seed=self.seed, clusters=clusters)
+            yield (
+                f"balanced with {clusters} clusters",
+                Balanced(seed=self.seed, clusters=clusters, strict=True),
+            )
         for strategy in (VarBin, LSH, Hashing):
             yield strategy.name, strategy(seed=self.seed)
 

@@ -11,30 +11,31 @@ from derand_torch.rates.program import Program, events_of
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import Evidence, Strategy, generator, weights_of
+from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import Space, fit_clusters
 
-_MOVES, _TABU = 400, 5
-_WATCHED = 128  # the tightest inequalities, which the search tries not to exceed
-_EXCESS_PRICE = 30.0
-_NOISE_PRICE = 1.0
+_NOISE_PRICE = 0.3  # below 1, so that the fitted rows' own rates stay very close
 
 
 @dataclass(frozen=True, kw_only=True)
 class Balanced(Strategy):
-    """Each cluster of similar rows gets one member, chosen so that the clusters' rate errors cancel."""
+    """Each cluster of similar rows gets one member, chosen so that the clusters' rate errors cancel.
+
+    With `strict`, an assignment that meets the constraints on the training rows beats one that drifts less.
+    """
 
     name = "balanced"
     seed: int = 0
     clusters: int = 64
     clustering: str = "tree"
+    strict: bool = False
 
     def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
         program, rows, weights = evidence.require_program(self.name), evidence.rows, weights_of(ensemble)
         space = Space(ensemble.members.grid, rows)
         clusters = fit_clusters(self.clustering, space, self.clusters, generator(self.seed, "clusters"))
         terms, noise = _by_cluster(ensemble, program, rows, clusters)
-        start = torch.multinomial(ensemble.weights, len(terms), True, generator=generator(self.seed, "draws"))
-        member = _search(program, terms, noise, ensemble.weights, start).to(weights.device)
+        member = _assign(program, terms, noise, ensemble.weights, self.strict).to(weights.device)
         # The start of a member's interval is a shift that selects it.
         return ByMember(
             ensemble.members, weights, Shifted(clusters, (weights.cumsum(0) - weights)[member], None)
@@ -63,34 +64,20 @@ def _by_cluster(
     return terms.transpose(0, 1), noise.T
 
 
-def _search(program: Program, terms: Tensor, noise: Tensor, weights: Tensor, member: Tensor) -> Tensor:
-    """Tabu search for each cluster's member, from `member`. `terms` is `[clusters, members, terms]`.
+def _assign(program: Program, terms: Tensor, noise: Tensor, weights: Tensor, strict: bool) -> Tensor:
+    """Each cluster's member, given `terms` `[clusters, members, terms]` and `noise` `[clusters, members]`.
 
-    It minimises the squared drift expected on new rows, plus a price on exceeding a constraint by more than
-    the ensemble does. The drift has two parts: the errors' sum here, and the noise of rows on which a member
-    departs from the ensemble.
+    The aim is the least squared drift on new rows: the sum of the errors here, plus the noise from rows on
+    which a member departs from the ensemble.
     """
-    expected = (terms * weights[:, None]).sum(1, keepdim=True)
-    errors, levels = terms - expected, program.limits(expected.sum((0, 1)))
-    tight = levels.topk(min(_WATCHED, len(levels)))
-    drift = torch.cat([errors, program.goal(errors)], dim=2)
-    drift = drift[..., drift.abs().amax((0, 1)) > 1e-12]
-    effects = torch.cat([drift, program.limits[tight.indices](errors) * _EXCESS_PRICE], dim=2).float()
-    # Drift counts on both sides of zero, and an inequality only beyond the room that it has.
-    room = torch.cat([drift.new_zeros(drift.shape[2]), -tight.values.clamp(max=0) * _EXCESS_PRICE]).float()
-    floor = torch.where(torch.arange(len(room)) < drift.shape[2], -torch.inf, 0.0)
-    noise, cluster = (_NOISE_PRICE * noise).float(), torch.arange(len(terms))
-    free_from = torch.zeros(len(terms), dtype=torch.long)
-    best, least = member.clone(), torch.inf
-    for move in range(_MOVES):
-        changes, own_noise = effects - effects[cluster, member, None], noise[cluster, member]
-        totals = changes + (effects[cluster, member].sum(0) - room)
-        energy = torch.maximum(totals, floor).square().sum(2) + (noise - own_noise[:, None] + own_noise.sum())
-        if (current := energy[0, member[0]].item()) < least:
-            best, least = member.clone(), current
-        barred = (changes.abs().sum(2) == 0) | ((free_from > move)[:, None] & (energy >= least))
-        if barred.all():
-            break
-        moved, member_now = divmod(int(energy.masked_fill(barred, torch.inf).argmin()), energy.shape[1])
-        member[moved], free_from[moved] = member_now, move + 2 + move % _TABU
-    return best
+    errors = terms - (terms * weights[:, None]).sum(1, keepdim=True)
+    by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
+    effects = torch.cat([errors, program.goal(errors)], dim=2)[:, by_weight]
+    finalists = by_weight[cancelling_choices(effects, _NOISE_PRICE * noise[:, by_weight])]
+    if not strict:
+        return finalists[0]
+    totals = torch.zeros(len(finalists), terms.shape[2], dtype=torch.float64)
+    for options, chosen in zip(terms, finalists.T, strict=True):
+        totals += options[chosen]
+    violations = torch.cat([program.violation(some) for some in totals.split(64)])
+    return finalists[violations.clamp(min=0).argmin()]

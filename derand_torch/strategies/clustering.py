@@ -13,7 +13,7 @@ from derand_torch.kernels.projection import Directions, Grid
 from derand_torch.solvers.rows import Rows
 
 _MOST_ROWS, _MOST_NUMBERS = 16_384, 2**24
-_LLOYD_ROUNDS, _MOST_CENTRES = 8, 4096
+_POWER_ROUNDS, _LLOYD_ROUNDS, _MOST_CENTRES = 3, 8, 4096
 
 
 @dataclass
@@ -64,16 +64,16 @@ def hyperplanes(space: Space, count: int, generator: torch.Generator) -> Tree:
 
 
 def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
-    """Each level halves every node, along the direction in which rows spread most within their nodes."""
+    """Each level splits every node in two, along a direction in which rows spread widely within their nodes."""
     x, node = space.x, torch.zeros(len(space.x), dtype=torch.long, device=space.x.device)
     weights, cuts = [], [x.new_zeros(1).double()]
     for depth, weight in enumerate(space.random_directions(_depth(count), generator)):
         spread = x - _means(x, node, 2**depth)[node]
-        for _ in range(8):  # power iteration
+        for _ in range(_POWER_ROUNDS):
             weight = torch.nn.functional.normalize((spread @ weight) @ spread, dim=0)
         values = space.project(weight[None])[1][:, 0]
         members = values[node.argsort(stable=True)].split(node.bincount(minlength=2**depth).tolist())
-        cuts.append(torch.cat([cuts_at(inside, torch.tensor([0.5])) for inside in members]))
+        cuts.append(torch.cat([_widest_cut(inside) for inside in members]))
         weights.append(weight)
         node = 2 * node + (values > cuts[-1][node])
     return Tree(space.grid.directions(torch.stack(weights)), torch.cat(cuts))
@@ -101,6 +101,17 @@ def fit_clusters(name: str, space: Space, count: int, generator: torch.Generator
     if name not in CLUSTERINGS:
         raise DerandError(f"There is no clustering {name!r}. {nearest(name, CLUSTERINGS)}")
     return (projection if count == 1 else CLUSTERINGS[name])(space, count, generator)
+
+
+def _widest_cut(values: Tensor) -> Tensor:
+    """The cut that leaves the least variance within its two sides. It tends to fall where rows are sparse."""
+    ordered = values.sort().values
+    if len(ordered) < 2 or ordered[0] == ordered[-1]:
+        return ordered[:1].sum(0, keepdim=True) + 1
+    below = torch.arange(1, len(ordered), device=ordered.device)
+    between = (ordered - ordered.mean()).cumsum(0)[:-1].square() / (below * (len(ordered) - below))
+    best = (between * (ordered.diff() > 0)).argmax(0, keepdim=True)
+    return (ordered[best] + ordered[best + 1]) / 2
 
 
 def _depth(count: int) -> int:

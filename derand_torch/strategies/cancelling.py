@@ -1,0 +1,52 @@
+"""Picks one vector from each of many sets so that their sum is near zero, by beam search."""
+
+import torch
+from torch import Tensor
+
+_WORK, _NARROWEST, _WIDEST = 2**20, 64, 4096  # the beam is as wide as the work allows
+_MOST_AXES = 32
+_REACH = 0.03
+
+
+def cancelling_choices(effects: Tensor, costs: Tensor) -> Tensor:
+    """Choices `[finalists, sets]` with a small |Σ effects|² + Σ costs, best first.
+
+    `effects` is `[sets, options, axes]` and `costs` is `[sets, options]`. Large sets are settled first. A
+    partial sum s is judged by what the remaining sets cannot cancel: sᵀ(I + Σ/τ)⁻¹s, where Σ is the
+    covariance of their options and τ a ridge.
+    """
+    sets, options, _ = effects.shape
+    flat = effects.flatten(0, 1)
+    effects = effects @ torch.linalg.eigh(flat.T @ flat).eigenvectors[:, -_MOST_AXES:]
+    centres = effects.mean(1)
+    effects = effects - centres[:, None]
+    spreads = effects.mT @ effects / options
+    sizes = spreads.diagonal(dim1=1, dim2=2).sum(1)
+    ridge = (_REACH * sizes.sum() / sets).clamp(min=1e-30)
+    width = min(_WIDEST, max(_NARROWEST, _WORK // (sets * options)))
+
+    remaining, identity = spreads.sum(0), torch.eye(effects.shape[2], dtype=effects.dtype)
+    sums, paid, steps = centres.sum(0, keepdim=True), costs.new_zeros(1), []
+    for index in sizes.argsort(descending=True, stable=True)[: int((sizes > 1e-24).sum())].tolist():
+        distinct = _first_of_each(effects[index])
+        moves, prices = effects[index, distinct], costs[index, distinct]
+        remaining = remaining - spreads[index]
+        metric = torch.linalg.inv(identity + remaining / ridge)
+        weighed = sums @ metric
+        scores = torch.addmm(((moves @ metric) * moves).sum(1) + prices, weighed, moves.T, alpha=2)
+        scores += ((weighed * sums).sum(1) + paid)[:, None]
+        best = scores.flatten().topk(min(width, scores.numel()), largest=False).indices
+        parent, option = best // len(distinct), best % len(distinct)
+        sums, paid = sums[parent] + moves[option], paid[parent] + prices[option]
+        steps.append((index, parent, distinct[option]))
+
+    choices, beam = torch.zeros(len(sums), sets, dtype=torch.long), torch.arange(len(sums))
+    for index, parent, option in reversed(steps):
+        choices[:, index], beam = option[beam], parent[beam]
+    return choices
+
+
+def _first_of_each(vectors: Tensor) -> Tensor:
+    """Equal options would fill the beam with copies of one path."""
+    repeats = (torch.cdist(vectors, vectors, p=1) < 1e-12).tril(-1).any(1)
+    return (~repeats).nonzero()[:, 0]
