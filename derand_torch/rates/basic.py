@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.rates.expressions import Basic, Definition, Value
+from derand_torch.rates.expressions import Basic, Definition, Value, checked_value, restricted
 
 
 @dataclass(frozen=True)
@@ -56,21 +56,33 @@ def _rate(
     ratio: bool = False,
     regression: bool = False,
     binomial: bool = True,
+    requires: tuple[Callable[..., bool], str] | None = None,
 ) -> Callable[[Callable[..., tuple[Any, Any]]], Callable[..., Basic]]:
-    """Turn a counting rule into the function that users call, and make it known to the parser."""
+    """Turn a counting rule into the function that users call, and make it known to the parser.
+
+    `requires` is a test of the rate's own arguments, and the same in words.
+    """
 
     def register(count: Callable[..., tuple[Any, Any]]) -> Callable[..., Basic]:
         name = count.__name__
-        definition = Definition(name, count, better, needs, per_class, ratio, regression, binomial)
         own = list(inspect.signature(count).parameters.values())[1:]
+        parameters = tuple(parameter.name for parameter in own)
+        definition = Definition(
+            name, count, parameters, better, needs, per_class, ratio, regression, binomial
+        )
 
         def build(*args: Value, label: Value | None = None, head: int | None = None, **where: Any) -> Basic:
-            named = {p.name: where.pop(p.name) for p in own if p.name in where}
-            arguments = _bind(name, own, args, named)
+            arguments = _bind(name, own, args, {key: where.pop(key) for key in parameters if key in where})
+            if requires and not requires[0](*arguments):
+                raise DerandError(f"{name}() needs {requires[1]}.")
             if label is not None and not per_class:
                 raise DerandError(f"{name}() covers all classes, so it takes no label=.")
-            picks = tuple(sorted((column, _value(column, value)) for column, value in where.items()))
-            return Basic(definition, arguments, picks, label, head)
+            if head is not None and (regression or type(head) is not int or head < 0):
+                raise DerandError(
+                    f"head= numbers a classifier's outputs from 0, so it cannot be {head!r} here."
+                )
+            label = None if label is None else checked_value("label", label)
+            return restricted(Basic(definition, arguments, (), label, head), where)
 
         build.__name__, build.__qualname__, build.__doc__ = name, name, count.__doc__
         build.__module__ = count.__module__
@@ -87,16 +99,10 @@ def _bind(name: str, own: list[inspect.Parameter], args: Any, named: dict[str, A
     except TypeError:
         raise DerandError(usage) from None
     bound.apply_defaults()
-    if any(isinstance(v, str) != (p.annotation is str) for p, v in zip(own, bound.args, strict=True)):
+    values = tuple(checked_value(name, value) for value in bound.args)
+    if any(isinstance(v, str) != (p.annotation is str) for p, v in zip(own, values, strict=True)):
         raise DerandError(usage)
-    return tuple(_value(name, value) for value in bound.args)
-
-
-def _value(column: str, value: Any) -> Value:
-    value = value.item() if hasattr(value, "item") else value
-    if not isinstance(value, Value):
-        raise DerandError(f"{column} takes one number or text, not {value!r}.")
-    return int(value) if isinstance(value, bool) else value
+    return values
 
 
 @_rate(better=-1, per_class=False)
@@ -135,7 +141,9 @@ def precision(case: Case) -> tuple[Any, Any]:
     return case.accepted & case.positive, case.accepted
 
 
-@_rate(better=1, needs="positive rows", ratio=True, binomial=False)
+@_rate(
+    better=1, needs="positive rows", ratio=True, binomial=False, requires=(lambda beta: beta > 0, "beta > 0")
+)
 def fscore(case: Case, beta: float = 1) -> tuple[Any, Any]:
     """(1 + β²)·TP / (β²·positives + accepted): the weighted harmonic mean of precision and recall."""
     positive, accepted = case.positive.double(), case.accepted.double()
@@ -154,7 +162,7 @@ def squared_error(case: RegressionCase) -> tuple[Any, Any]:
     return case.event(0), case.event(-1)
 
 
-@_rate(per_class=False, regression=True)
+@_rate(per_class=False, regression=True, requires=(lambda a, b: 0 <= a < b <= 1, "0 <= low < high <= 1"))
 def share(case: RegressionCase, low: float, high: float) -> tuple[Any, Any]:
     """P(low ≤ prediction < high), on the scale of 0 to 1. The first and last bins are open-ended."""
     from_low = case.at_least(low) if low > 0 else case.event(-1)

@@ -1,14 +1,17 @@
 """Rates and what can be built from them. `str` of any of them is text that the parser reads back."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from derand_torch.errors import DerandError
 
 Value = int | float | str
+
+WORD = re.compile(r"[^\W\d]\w*")  # what the parser reads without quotes
 
 
 def spell(value: Value) -> str:
@@ -19,6 +22,16 @@ def spell(value: Value) -> str:
     if isinstance(value, str):
         return "'" + value.replace("'", "''") + "'"
     return repr(value).removesuffix(".0")
+
+
+def checked_value(name: str, value: Any) -> Value:
+    """One finite number or text. True and False become text, to be matched with a column's names."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bool):
+        return str(value)
+    if not isinstance(value, int | float) or not abs(value) < 2**53:
+        raise DerandError(f"{name} takes one text or one number below 2^53, not {value!r}.")
+    return int(value) if value == int(value) else value
 
 
 def _number(value: Any) -> float:
@@ -66,7 +79,7 @@ class Rate:
         return -self + other
 
     def __abs__(self) -> "Rate":
-        return Abs(self)
+        return self if isinstance(self, Abs) else Abs(self)
 
     def __le__(self, other: "Rate | float") -> "Constraint":
         return Constraint(self, "<=", other if isinstance(other, Rate) else Sum.of(other))
@@ -89,6 +102,7 @@ class Definition:
 
     name: str
     count: Callable[..., tuple[Any, Any]]
+    parameters: tuple[str, ...]  # the names of its arguments
     better: int  # +1 if higher is better, −1 if lower is, 0 if neither
     needs: str  # the rows without which it is undefined
     per_class: bool  # whether it is about one class, named by `label=`
@@ -116,11 +130,20 @@ class Basic(Rate):
         yield self
 
     def __str__(self) -> str:
-        plain = lambda name: name.isidentifier() and name not in ("label", "head")  # noqa: E731
+        taken = ("label", "head", *self.definition.parameters)
         parts = [spell(argument) for argument in self.arguments]
-        parts += [f"{name if plain(name) else spell(name)}={spell(value)}" for name, value in self.where]
+        for name, value in self.where:
+            parts += [f"{name if WORD.fullmatch(name) and name not in taken else spell(name)}={spell(value)}"]
         parts += [f"{k}={spell(v)}" for k, v in (("label", self.label), ("head", self.head)) if v is not None]
         return f"{self.definition.name}({', '.join(parts)})"
+
+
+def restricted(rate: Basic, columns: Mapping[str, Any]) -> Basic:
+    """`rate` on only those rows that also have these values."""
+    if twice := [name for name, _ in rate.where if name in columns]:
+        raise DerandError(f"{rate} already picks rows by {twice[0]!r}. Use each column once.")
+    more = ((name, checked_value(name, value)) for name, value in columns.items())
+    return replace(rate, where=tuple(sorted([*rate.where, *more])))
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,6 +172,10 @@ class Sum(Rate):
 @dataclass(frozen=True, repr=False)
 class Abs(Rate):
     inner: Rate
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(term, Basic) for _, term in Sum.of(self.inner).terms):
+            raise DerandError("abs() takes a sum of plain rates, with no abs(), gap() or class mean inside.")
 
     def leaves(self) -> Iterator[Basic]:
         return self.inner.leaves()
@@ -181,7 +208,11 @@ def gap(rate: Rate, by: str = "group", factor: float = 1.0) -> Rate:
     """
     if not isinstance(rate, Basic) or not isinstance(by, str):
         raise DerandError("gap takes one plain rate and a column's name, as in gap(tpr(), by='race').")
-    return Gap(rate, by, _number(factor))
+    if by in dict(rate.where):
+        raise DerandError(f"gap runs over every value of {by!r}, so {rate} may not pick one.")
+    if not 0 < _number(factor) <= 1:
+        raise DerandError(f"The least ratio between two groups must be above 0 and at most 1, not {factor}.")
+    return Gap(rate, by, float(factor))
 
 
 @dataclass(frozen=True, repr=False)

@@ -26,7 +26,9 @@ class Labels:
             columns |= group if isinstance(group, Mapping) else {"group": group}
         y = _column("y", y, None)
         attributes = {name: _column(name, values, y) for name, values in sorted(columns.items())}
-        return Labels(y, attributes, None if key is None else _column("key", key, y))
+        if key is not None and (key := _column("key", key, y)).is_floating_point():
+            raise DerandError("key must be integers, since floats round large ids. Pass key.long().")
+        return Labels(y, attributes, key)
 
     @staticmethod
     def join(parts: Sequence["Labels"]) -> "Labels":
@@ -52,9 +54,10 @@ def _column(name: str, values: Any, like: Tensor | None) -> Tensor:
         try:
             values = torch.tensor(values.tolist() if hasattr(values, "tolist") else values)
         except (TypeError, ValueError, RuntimeError):
+            names = f", and give their names as Problem(levels={{{name!r}: [...]}})"
+            hint = "" if name in ("y", "key") else names
             raise DerandError(
-                f"{name} must be numbers, one per row. Number its values from 0, and give their "
-                f"names as Problem(levels={{{name!r}: [...]}})."
+                f"{name} must be numbers, one per row. Number its values from 0{hint}."
             ) from None
     rows = values.shape[:1].numel() if like is None else len(like)
     if values.numel() != rows:
@@ -62,7 +65,17 @@ def _column(name: str, values: Any, like: Tensor | None) -> Tensor:
             f"{name} has shape {list(values.shape)}, but needs one value for each of {rows} rows. "
             "Pass class indices rather than one-hot rows, and several columns by name."
         )
-    return values.reshape(-1) if like is None else values.reshape(-1).to(like.device)
+    values = values if values.ndim == 1 else values.reshape(-1)
+    return values if like is None or values.device == like.device else values.to(like.device)
+
+
+def score_matrix(scores: Any, rows: int) -> Tensor:
+    """Scores as `[rows, width]`. A batch of one row may have had its first axis squeezed away."""
+    if not isinstance(scores, Tensor):
+        raise DerandError(f"The scores must be one tensor, not a {type(scores).__name__}. Pick it out.")
+    if not scores.numel() or not (scores.shape[:1] == (rows,) or (rows == 1 and scores.ndim < 2)):
+        raise DerandError(f"The scores have shape {list(scores.shape)}, but y has {rows} rows.")
+    return scores if scores.ndim == 2 else scores.reshape(rows, -1)
 
 
 def check_labels(labels: Labels, output: Output, references: Sequence[str]) -> None:
@@ -70,7 +83,7 @@ def check_labels(labels: Labels, output: Output, references: Sequence[str]) -> N
     if not labels.y.isfinite().all():
         raise DerandError("y holds NaN or infinite values. Remove those rows.")
     for name, values in labels.attributes.items():
-        if values.is_floating_point() and not (values == values.round()).all():
+        if values.is_floating_point() and not (values.frac() == 0).all():
             raise DerandError(f"{name} must hold whole numbers. Number its values from 0.")
     if output.kind == "regression":
         return

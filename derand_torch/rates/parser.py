@@ -3,13 +3,13 @@
 constraint = sum (("<=" | ">=") sum)+ | preset call
 sum        = product (("+" | "-") product)*
 product    = factor (("*" | "/") factor)*
-factor     = "-" factor | number | text | "(" sum ")" | name "(" [name or text "="] sum, ... ")"
+factor     = "-" factor | number | text | "(" sum ")" | name "(" argument, ... ")"
+argument   = [(name | text) "="] (sum | bare word)
 """
 
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
@@ -17,12 +17,13 @@ from typing import Any, NamedTuple, NoReturn
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.basic import RATES
 from derand_torch.rates.class_means import MEANS, ClassMean
-from derand_torch.rates.expressions import Basic, Constraint, Rate, gap
+from derand_torch.rates.expressions import WORD, Basic, Constraint, Rate, gap, restricted
 from derand_torch.rates.presets import PRESETS
 
 MAX_DEPTH, MAX_LENGTH = 40, 20_000
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **RATES,
     "abs": abs,
     "gap": gap,
     **PRESETS,
@@ -30,7 +31,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _TOKEN = re.compile(
-    r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>[^\W\d]\w*)"""
+    r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"""
+    rf"|(?P<name>{WORD.pattern})"
     r"""|(?P<text>'(?:[^']|'')*'|"(?:[^"]|"")*")|(?P<symbol><=|>=|==|\S)|(?P<end>\Z))"""
 )
 
@@ -96,6 +98,10 @@ class _Parser:
     def token(self) -> _Token:
         return self.tokens[self.position]
 
+    @property
+    def following(self) -> str:
+        return self.tokens[self.position + 1].text
+
     def advance(self) -> _Token:
         token = self.token
         self.position += token.kind != "end"
@@ -118,7 +124,7 @@ class _Parser:
         except DerandError as error:
             self.fail(str(error), token)
         except (TypeError, ArithmeticError):
-            self.fail(f"{token.text!r} cannot take these values. Is a number where a rate should be?", token)
+            self.fail(f"{token.text!r} cannot take these values. Check their number, names and kinds.", token)
 
     def sum(self) -> Any:
         return self._chain(("+", "-"), lambda: self._chain(("*", "/"), self._factor))
@@ -159,46 +165,44 @@ class _Parser:
         return value
 
     def _call(self, name: _Token) -> Any:
-        functions = RATES | _FUNCTIONS
-        function = functions.get(name.text.lower())
-        if self.token.text != "(":
-            if function is None and self.depth > 1 and self.token.text in (",", ")"):
-                return name.text  # a bare word such as Female, since shells and Hydra eat quotes
-            self.fail(
-                f"Write {name.text}()." if function else f"Unknown name. {nearest(name.text, functions)}",
-                name,
-            )
+        function = _FUNCTIONS.get(name.text.lower())
         if function is None:
-            self.fail(f"There is no rate {name.text!r}. {nearest(name.text, functions)}", name)
-        args, keywords, quoted = self._arguments()
+            self.fail(f"There is no rate {name.text!r}. {nearest(name.text, _FUNCTIONS)}", name)
+        if self.token.text != "(":
+            self.fail(f"Write {name.text}().", name)
+        args, keywords, columns = self._arguments()
         value = self.apply(name, function, *args, **keywords)
-        if quoted:  # a quoted name is always a column, even one called label or head
-            if not isinstance(value, Basic):
-                self.fail("Only rates pick rows by column.", name)
-            picked = self.apply(name, RATES["error"], **{f"'{k}": v for k, v in quoted.items()}).where
-            where = dict(value.where) | {column[1:]: wanted for column, wanted in picked}
-            value = replace(value, where=tuple(sorted(where.items())))
-        return value
+        if columns and not isinstance(value, Basic):
+            self.fail("Only plain rates pick rows by column.", name)
+        return self.apply(name, restricted, value, columns) if columns else value
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+        """Those without a name, with one, and with a quoted one: always a column, even one called label."""
         args: list[Any] = []
         keywords: dict[str, Any] = {}
-        quoted: dict[str, Any] = {}
+        columns: dict[str, Any] = {}
         self.expect("(")
         while self.token.text != ")":
-            if self.token.kind in ("name", "text") and self.tokens[self.position + 1].text in ("=", "=="):
+            if self.token.kind in ("name", "text") and self.following in ("=", "=="):
                 token, _ = self.advance(), self.advance()
-                key = _unquote(token.text) if token.kind == "text" else token.text
-                if key in (quoted if token.kind == "text" else keywords):
+                named, key = (
+                    (keywords, token.text) if token.kind == "name" else (columns, _unquote(token.text))
+                )
+                if key in named:
                     self.fail(f"{key!r} is given twice.", token)
-                (quoted if token.kind == "text" else keywords)[key] = self.sum()
+                named[key] = self._value()
             else:
-                args.append(self.sum())
+                args.append(self.sum() if self.token.text.lower() in _FUNCTIONS else self._value())
             if self.token.text != ",":
                 break
             self.advance()
         self.expect(")")
-        return args, keywords, quoted
+        return args, keywords, columns
+
+    def _value(self) -> Any:
+        """A bare word such as Female is text, since shells and Hydra eat quotes."""
+        bare = self.token.kind == "name" and self.following in (",", ")")
+        return self.advance().text if bare else self.sum()
 
 
 def _unquote(text: str) -> str:

@@ -1,6 +1,7 @@
 """Expands a rate expression into linear pieces, of which it is the largest."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value
+from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value, restricted
 
-MAX_PIECES = 400_000
+MAX_PIECES, _MAX_WEIGHTS = 400_000, 2_000_000
 
 Piece = tuple[dict[int, float], float]  # weights by the index of a rate, and a constant
 
@@ -25,6 +26,16 @@ class Expander:
     def number(self, rate: Basic) -> int:
         return self.index.setdefault(rate, len(self.index))
 
+    def check_size(self, rates: Iterable[Rate]) -> None:
+        """Refuse before expanding: each abs() in a sum doubles its pieces."""
+        sizes = [(self._size(rate), 1 + sum(1 for _ in rate.leaves())) for rate in rates]
+        pieces, widest = sum(size for size, _ in sizes), max((width for _, width in sizes[1:]), default=1)
+        if pieces > MAX_PIECES or max(pieces * widest, math.prod(sizes[0])) > _MAX_WEIGHTS:
+            raise DerandError(
+                f"The problem expands to more than {MAX_PIECES:,} inequalities or {_MAX_WEIGHTS:,} terms. "
+                "Use fewer groups, or fewer abs() in one sum."
+            )
+
     def expand(self, rate: Rate, weight: float = 1.0) -> list[Piece]:
         if isinstance(rate, Basic):
             return [({self.number(rate): weight}, 0.0)]
@@ -38,11 +49,22 @@ class Expander:
             return self.expand(rate.inner, weight) + self.expand(rate.inner, -weight)
         return self._gap(rate, weight)
 
+    def _size(self, rate: Rate) -> int:
+        if isinstance(rate, Sum):
+            return math.prod(self._size(term) for _, term in rate.terms)
+        if isinstance(rate, Gap):
+            return len(self._labels(rate.rate)) * math.perm(len(self.groups[rate.by]), 2)
+        return 2 * self._size(rate.inner) if isinstance(rate, Abs) else 1
+
+    def _labels(self, rate: Basic) -> Sequence[Value | None]:
+        """The classes that a gap in `rate` covers."""
+        every_class = rate.definition.per_class and rate.label is None and len(self.classes) > 2
+        return self.classes if every_class else [rate.label]
+
     def _sum(self, rate: Sum, weight: float) -> list[Piece]:
         pieces: list[Piece] = [({}, weight * rate.constant)]
         for factor, term in rate.terms:
             options = self.expand(term, weight * factor)
-            check_count(len(pieces) * len(options))
             pieces = [
                 (a | {i: a.get(i, 0.0) + w for i, w in b.items()}, p + q)
                 for (a, p), (b, q) in product(pieces, options)
@@ -53,23 +75,11 @@ class Expander:
         groups, rate = self.groups[gap.by], gap.rate
         if len(groups) < 2:
             raise DerandError(f"{gap} compares groups, but the column {gap.by!r} holds only one.")
-        every_class = rate.definition.per_class and rate.label is None and len(self.classes) > 2
-        labels = self.classes if every_class else [rate.label]
-        check_count(len(labels) * len(groups) * (len(groups) - 1))
         pieces: list[Piece] = []
-        for label in labels:
-            wheres = (tuple(sorted((dict(rate.where) | {gap.by: group}).items())) for group in groups)
-            numbers = [self.number(replace(rate, where=where, label=label)) for where in wheres]
+        for label in self._labels(rate):
+            numbers = [self.number(restricted(replace(rate, label=label), {gap.by: g})) for g in groups]
             pieces += [({a: weight * gap.factor, b: -weight}, 0.0) for a, b in permutations(numbers, 2)]
         return pieces
-
-
-def check_count(pieces: int) -> None:
-    if pieces > MAX_PIECES:
-        raise DerandError(
-            f"The constraints expand to more than {MAX_PIECES:,} inequalities. "
-            "Use fewer groups, or fewer abs() in one sum."
-        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
 from derand_torch.rates import surrogates
 from derand_torch.rates.basic import error, squared_error
+from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum
-from derand_torch.rates.labels import Labels
+from derand_torch.rates.labels import Labels, score_matrix
 from derand_torch.rates.parser import parse_constraints, parse_objective
 
 MAX_CONSTRAINTS = 2_000
@@ -39,7 +41,7 @@ class Problem:
         maximize: bool | None = None,
         levels: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        self.constraints = list(_flatten(constraints))
+        self.constraints = list(islice(_flatten(constraints), MAX_CONSTRAINTS + 1))
         if len(self.constraints) > MAX_CONSTRAINTS:
             raise DerandError(
                 f"A problem may have {MAX_CONSTRAINTS:,} constraints. One gap() covers all groups."
@@ -52,10 +54,16 @@ class Problem:
             objective = squared_error() if regression else error()
         if not isinstance(objective, Rate):
             raise DerandError(f"The objective must be a rate such as error(), not {objective!r}.")
+        if any(rate.definition.ratio for rate in objective.leaves()):
+            raise DerandError("precision() and fscore() can be bounded, but cannot be the objective.")
         self.objective = objective
         self.maximize = _direction(objective) if maximize is None else maximize
-        self.levels = {column: [str(name) for name in names] for column, names in (levels or {}).items()}
-        self._loss: Loss | None = None  # set by the Lagrangian callback
+        if isinstance(objective, ClassMean) and not self.maximize:
+            raise DerandError(f"{objective} is a mean of accuracies, so it can only be maximised.")
+        self.levels = {column: _names(column, names) for column, names in (levels or {}).items()}
+        # The Lagrangian callback sets these: the loss under its multipliers, and a reader of batches.
+        self._loss: Loss | None = None
+        self._reader: Callable[[Tensor, Labels], None] | None = None
 
     def __call__(
         self,
@@ -69,20 +77,18 @@ class Problem:
     ) -> Tensor:
         """The loss to descend, for the module's raw `scores` `[rows]` or `[rows, classes]`.
 
+        Without gradients, as in validation, it is the plain loss, which does not move with the multipliers.
+
         Args:
             loss: Your own loss, to be descended in place of the objective's surrogate.
             key: Integer ids for `Hashing` to hash in place of the inputs.
             columns: Further integer columns that the rates name.
         """
         labels = Labels.of(y, group, key, **columns)
-        if (
-            scores.numel() == 0
-            or scores.numel() % len(labels)
-            or (scores.ndim > 1 and len(scores) != len(labels))
-        ):
-            raise DerandError(f"The scores have shape {list(scores.shape)}, but y has {len(labels)} rows.")
-        scores = scores.reshape(len(labels), -1)
-        if self._loss is not None:
+        scores = score_matrix(scores, len(labels))
+        if self._reader is not None:
+            self._reader(scores, labels)
+        if self._loss is not None and torch.is_grad_enabled():
             return self._loss(scores, labels, loss)
         if scores.requires_grad and self.constraints:
             message = "The constraints have no effect until Lagrangian() is among the Trainer's callbacks."
@@ -94,7 +100,7 @@ class Problem:
         return "; ".join([goal, *map(str, self.constraints)])
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loss": None}
+        return self.__dict__ | {"_loss": None, "_reader": None}
 
     def _leaves(self) -> list[Basic]:
         return [rate for part in self._expressions() for rate in part.leaves()]
@@ -150,11 +156,18 @@ def _flatten(constraints: Any) -> Iterator[Constraint]:
         yield constraints
     elif isinstance(constraints, str):
         yield from parse_constraints(constraints)
-    elif isinstance(constraints, Iterable) and not isinstance(constraints, torch.Tensor):
+    elif isinstance(constraints, Iterable) and not isinstance(constraints, Tensor | Mapping):
         for each in constraints:
             yield from _flatten(each)
     else:
         raise DerandError(f"{constraints!r} is not a constraint. Compare a rate, as in tpr() >= 0.9.")
+
+
+def _names(column: str, names: Sequence[Any]) -> list[str]:
+    spelt = [str(name) for name in names]
+    if isinstance(names, str | Mapping | set) or len(set(spelt)) < len(spelt):
+        raise DerandError(f"The levels of {column!r} must be a list of distinct names, for 0, 1 and so on.")
+    return spelt
 
 
 def _direction(objective: Rate) -> bool:

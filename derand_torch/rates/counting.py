@@ -1,0 +1,76 @@
+"""Writes rates as one sparse matrix over a table of counts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.kernels.output import Output
+from derand_torch.rates.basic import Case, RegressionCase
+from derand_torch.rates.cells import Cells
+from derand_torch.rates.events import count_events
+from derand_torch.rates.expressions import Basic
+from derand_torch.rates.levels import Levels, code_of
+
+
+def cells_of(rates: Sequence[Basic], classes: int, levels: Levels) -> Cells:
+    """The coarsest cells that tell apart the rows that `rates` do."""
+    named: dict[str, set[int]] = {}
+    for rate in rates:
+        if rate.reference is not None:
+            named.setdefault(rate.reference, set()).update(range(classes))
+        for name, value in rate.where:
+            named.setdefault(name, set()).add(code_of(levels, name, value))
+    return Cells(classes, {name: sorted(codes) for name, codes in named.items()})
+
+
+def count_matrix(
+    rates: Sequence[Basic], cells: Cells, output: Output, edges: tuple[float, ...], levels: Levels
+) -> Tensor:
+    """Maps a flattened table to all numerators, all denominators, and those under perfect decisions."""
+    columns = count_events(output, edges) + 1
+    indices, values = [], []
+    for number, rate in enumerate(rates):
+        inside = torch.ones(cells.count, dtype=torch.bool)
+        for name, value in rate.where:
+            inside &= cells.values[name] == code_of(levels, name, value)
+        chosen = inside.nonzero()[:, 0]
+        if rate.definition.regression:
+            above, below = rate.definition.count(RegressionCase(edges), *rate.arguments)
+            weights = torch.stack([above, below, below])[:, None].expand(-1, len(chosen), -1)
+        else:
+            weights = _class_weights(rate, cells, chosen, output, levels)
+        part, cell, event = weights.nonzero(as_tuple=True)
+        indices.append(torch.stack([part * len(rates) + number, chosen[cell] * columns + event]))
+        values.append(weights[part, cell, event])
+    size = 3 * len(rates), cells.count * columns
+    matrix = torch.sparse_coo_tensor(torch.cat(indices, 1), torch.cat(values), size, check_invariants=False)
+    return matrix.coalesce()
+
+
+def _class_weights(rate: Basic, cells: Cells, chosen: Tensor, output: Output, levels: Levels) -> Tensor:
+    """What each event, and then each row, adds to the rate's three counts: `[3, chosen, events + 1]`."""
+    classes, heads = output.classes, output.width if output.kind == "binary" else 1
+    if rate.definition.per_class and rate.label is None and classes > 2:
+        raise DerandError(f"With {classes} classes, {rate} must name one, as in {replace(rate, label=0)}.")
+    label = 1 if rate.label is None else code_of(levels, "label", rate.label)
+    if label not in range(classes):
+        raise DerandError(f"In {rate}, the label must be from 0 to {classes - 1}.")
+    if rate.head not in range(heads) and (heads > 1 or rate.head is not None):
+        raise DerandError(f"The model has {heads} head(s), so {rate} needs a head= from 0 to {heads - 1}.")
+    y = cells.y[chosen, None]
+    reference = y if rate.reference is None else cells.values[rate.reference][chosen, None]
+    case = Case(y, torch.arange(classes)[None], label, reference)
+    above, below = (
+        torch.as_tensor(part).double().expand(len(chosen), classes)
+        for part in rate.definition.count(case, *rate.arguments)
+    )
+    by_decision = torch.stack([above, below, below.gather(1, y).expand_as(below)])
+    # Counted against class 0, whose own count is what the other events leave of the rows.
+    weights = torch.zeros(3, len(chosen), output.width + 1, dtype=torch.float64)
+    first = 1 if output.kind == "multiclass" else rate.head or 0
+    weights[..., first : first + classes - 1] = by_decision[..., 1:] - by_decision[..., :1]
+    weights[..., -1] = by_decision[..., 0]
+    return weights
