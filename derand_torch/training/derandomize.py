@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -12,7 +13,7 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
-from derand_torch.rates.labels import Labels
+from derand_torch.rates.labels import Labels, score_matrix
 from derand_torch.rates.problem import Problem
 from derand_torch.rates.program import Program
 from derand_torch.solvers.ensemble import Ensemble
@@ -20,6 +21,7 @@ from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import Evidence, Strategy
 from derand_torch.strategies.varbin import VarBin
 from derand_torch.training.lagrangian import Lagrangian
+from derand_torch.training.network import check_raw
 
 
 class Derandomize(L.Callback):
@@ -41,12 +43,20 @@ class Derandomize(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage == "fit":
             _lagrangian(trainer)
+            self.models = {}
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         lagrangian = _lagrangian(trainer)
         lagrangian.on_train_end(trainer, pl_module)
         assert lagrangian.ensemble is not None
         self._apply(lagrangian.ensemble, lagrangian._evidence)
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Lightning skips `on_train_end` when it resumes from the last step."""
+        lagrangian = _lagrangian(trainer)
+        lagrangian.on_fit_end(trainer, pl_module)
+        if lagrangian.ensemble is not None and not self.models:
+            self._apply(lagrangian.ensemble, lagrangian._evidence)
 
     def fit(
         self,
@@ -71,11 +81,15 @@ class Derandomize(L.Callback):
                 f"Give one weight of zero or more for each of the {len(members)} members, not all zero."
             )
         inputs = Inputs(x if isinstance(x, tuple) else (x,))
+        if not inputs.tensors():
+            raise DerandError(
+                f"x must hold tensors, not a {type(x).__name__}. Convert it with torch.as_tensor."
+            )
         labels = Labels.of(torch.zeros(inputs.rows) if y is None else y, group, key)
         labels = labels.map(lambda column: column.to(inputs.tensors()[0].device))
         if len(labels) != inputs.rows:
             raise DerandError(f"x has {inputs.rows} rows, but y has {len(labels)}.")
-        width = _width(members[0], inputs)
+        width = _width(members, inputs, problem or Problem())
         program = None if problem is None or y is None else Program.of(problem, width, labels)
         output = program.output if program else (problem or Problem())._output(width)
         used = weights.nonzero()[:, 0]
@@ -96,7 +110,18 @@ def _lagrangian(trainer: Any) -> Lagrangian:
     raise DerandError("Derandomize needs an ensemble. Add dr.Lagrangian() to the Trainer's callbacks.")
 
 
-def _width(network: nn.Module, inputs: Inputs) -> int:
-    with torch.no_grad():
-        probe = inputs[:2].map(lambda x: x.float() if x.is_floating_point() else x)
-        return deepcopy(network).float().eval()(*probe.args).numel() // probe.rows
+def _width(members: Sequence[nn.Module], inputs: Inputs, problem: Problem) -> int:
+    """The number of scores a row, on which the members must agree."""
+    probe = inputs[:8].map(lambda x: x.float() if x.is_floating_point() else x)
+    widths = set()
+    for member in members:
+        if not isinstance(member, nn.Module):
+            raise DerandError("Members must be nn.Modules. For other models, use dr.from_probabilities.")
+        score = partial(deepcopy(member).to(probe.tensors()[0].device).float().eval(), *probe.args)
+        with torch.no_grad():
+            width = score_matrix(score(), probe.rows).shape[1]
+            check_raw(score, problem._output(width))
+        widths.add(width)
+    if len(widths) > 1:
+        raise DerandError(f"The members give {sorted(widths)} scores a row. All must give the same number.")
+    return widths.pop()

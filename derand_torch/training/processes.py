@@ -12,12 +12,12 @@ from derand_torch.solvers.rows import Batch, Rows
 from derand_torch.training.sampling import merge
 
 
-def _several() -> bool:
+def several() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def total(tensor: Tensor) -> Tensor:
-    if _several():
+    if several():
         dist.all_reduce(tensor := tensor.contiguous())
     return tensor
 
@@ -25,14 +25,14 @@ def total(tensor: Tensor) -> Tensor:
 def first(value: Any) -> Any:
     """The first process's value."""
     box = [value]
-    if _several():
+    if several():
         dist.broadcast_object_list(box)
     return box[0]
 
 
 def pooled(rows: Rows) -> Rows:
     """Every process's rows, so that all measure snapshots on the same ones."""
-    if not _several():
+    if not several():
         return rows
     device = rows.labels.y.device
     shares: list[Any] = [None] * dist.get_world_size()

@@ -57,21 +57,19 @@ class _Sample:
         self.kept: list[tuple[Inputs, Labels, Tensor]] = []
 
     def add(self, batches: list[Batch]) -> None:
-        for inputs, labels in batches:
+        for inputs, labels in merge(batches) if batches else ():
             start = self.counts.total()
             priority = mix(torch.arange(start, start + len(labels), device=labels.y.device) + 1) % RANGE
             strata, sizes = self._strata(labels).unique(return_counts=True)
             self.counts.update(dict(zip(strata.tolist(), sizes.tolist(), strict=True)))
             self.kept.append((inputs, labels, priority))
         priority = torch.cat([priority for _, _, priority in self.kept])
-        stratum = torch.cat([self._strata(labels) for _, labels, _ in self.kept]).unique(return_inverse=True)[
-            1
-        ]
+        strata = torch.cat([self._strata(labels) for _, labels, _ in self.kept])
+        stratum = strata.unique(return_inverse=True)[1]
         order = (stratum * RANGE + priority).argsort()
+        starts = torch.searchsorted(stratum[order], stratum[order])
         rank = torch.empty_like(order)
-        rank[order] = torch.arange(len(order), device=order.device) - torch.searchsorted(
-            stratum[order], stratum[order]
-        )
+        rank[order] = torch.arange(len(order), device=order.device) - starts
         floor = max(1, min(_FLOOR, self.limit // len(self.counts)))
         stays = (priority <= priority.kthvalue(min(self.limit, len(priority))).values) | (rank < floor)
         parts = stays.split([len(labels) for _, labels, _ in self.kept])

@@ -1,0 +1,105 @@
+"""Takes snapshots of the network, bounds their memory, and ends with the pool of candidate members."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.kernels.members import LinearBank, Members, Zero
+from derand_torch.solvers.base import CONSTANT, Solver
+from derand_torch.solvers.ensemble import Pool
+from derand_torch.solvers.rows import Batch, Rows, count_members
+from derand_torch.training import processes
+from derand_torch.training.network import Network
+
+_SNAPSHOT_BYTES, _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 2**28, 4, 512
+_RECOUNTS = 3
+
+
+class Candidates:
+    """`rows` are those in memory. Where they are a sample, `all_rows` reads this process's share again."""
+
+    def __init__(
+        self,
+        network: Network,
+        solver: Solver,
+        rows: Rows,
+        all_rows: Callable[[], Iterable[Batch]],
+        most: int | None,
+    ) -> None:
+        self.network, self.solver, self.rows, self.all_rows = network, solver, rows, all_rows
+        self.program, self.snapshots = solver.program, solver.start()
+        fitting = _SNAPSHOT_BYTES // max(1, sum(value.nbytes for value in network.state().values()))
+        self.most = most or min(_MOST_SNAPSHOTS, max(_FEWEST_SNAPSHOTS, fitting))
+
+    def take(self, step: int) -> Tensor:
+        """Show the network as it is now to the solver, and return its terms."""
+        state = processes.first(self.network.state())  # batch statistics differ between processes
+        network, solver, snapshots = self.network.load(state), self.solver, self.snapshots
+        scores = self.rows.each(lambda inputs, _: network.scores(inputs))
+        if not scores.isfinite().all():
+            raise DerandError(
+                f"Training diverged: by step {step} the scores are not finite. "
+                "Lower the learning rate, and check that the inputs are finite and scaled."
+            )
+        snapshots.networks[step] = state
+        solver.observe(step, scores, snapshots)
+        if processes.several():  # unlike hardware may round a score differently
+            solver.load_state_dict(processes.first(solver.state_dict()))
+            snapshots.offsets, snapshots.terms = processes.first((snapshots.offsets, snapshots.terms))
+        terms = snapshots.terms[snapshots.source == step][0]
+        if len(snapshots.networks) > self.most:
+            self._drop_unused()
+        return terms
+
+    def pool(self, recount_all: bool) -> Pool:
+        """Freeze the members, and count their decisions again: on all rows, as they will be made from now on.
+
+        That costs a pass in float64 for each network, so only those that the best mixture needs are counted.
+        The others keep the terms that they had during training.
+        """
+        members, terms = self._members(), self.snapshots.terms.clone()
+        source, trained = members.source.cpu(), self.snapshots.source != CONSTANT
+        counted = torch.zeros_like(trained)
+
+        def recount(wanted: Tensor) -> None:
+            if (wanted := torch.isin(source, source[wanted]) & ~counted).any():
+                terms[wanted] = self._count(members.subset(wanted.nonzero()[:, 0]))
+                counted[wanted] = True
+
+        if not recount_all and not isinstance(members.bank, LinearBank):
+            for _ in range(_RECOUNTS):
+                used = self.solver.weigh(terms) > 0
+                if counted[used].all():
+                    return Pool(members, terms, trained)
+                recount(used | ~trained)
+            # On a sample, some uncounted member always looks better than it is.
+            mixed = self.solver.weigh(terms[counted]) @ terms[counted]
+            if self.program.violation(mixed) <= 0 and trained[counted].any():
+                return Pool(members.subset(counted.nonzero()[:, 0]), terms[counted], trained[counted])
+        recount(~counted)
+        return Pool(members, terms, trained)
+
+    def _drop_unused(self) -> None:
+        """Keep what the best mixture needs and the latest of the rest, with room for more to come."""
+        snapshots = self.snapshots
+        used = set(snapshots.source[self.solver.weigh(snapshots.terms) > 0].tolist()) - {CONSTANT}
+        spare = [step for step in snapshots.networks if step not in used]
+        snapshots.keep(used | set(spare[-max(1, self.most * 3 // 4 - len(used)) :]))
+
+    def _members(self) -> Members:
+        snapshots, network, output = self.snapshots, self.network, self.program.output
+        steps, source = snapshots.source.unique(return_inverse=True)
+        networks = [
+            Zero(output.width) if step == CONSTANT else network.frozen(snapshots.networks[step])
+            for step in steps.tolist()
+        ]
+        inputs, offsets = self.rows.widest(), snapshots.offsets
+        return Members.of(networks, output, inputs, source, offsets, path=network.path, entry=network.entry)
+
+    def _count(self, members: Members) -> Tensor:
+        if self.rows.labels.weight is None:
+            return self.program.terms(processes.first(count_members(members, self.program, self.rows)))
+        table = count_members(members, self.program, self.all_rows())
+        return self.program.terms(processes.total(table.to(self.rows.labels.y.device)).cpu())

@@ -1,0 +1,134 @@
+"""A problem's objective and violation as torchmetrics metrics."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.kernels.output import Output
+from derand_torch.rates.cells import column
+from derand_torch.rates.events import edges_of, events_of
+from derand_torch.rates.labels import Labels, check_labels, score_matrix
+from derand_torch.rates.problem import Problem, columns_of
+from derand_torch.rates.program import Figures, Program
+
+_ENOUGH_ROWS = 32  # to tell probabilities from raw scores by their range
+
+
+class _Counts(Metric):
+    """Keeps one line for each kind of row seen: its label and columns, then its events and its rows.
+
+    So the groups need not be known beforehand, and the state does not grow with the rows.
+    """
+
+    is_differentiable = False
+    full_state_update = True  # the other way appends each batch's lines without merging them
+    lines: list[Tensor]
+
+    def __init__(self, problem: Problem, **kwargs: Any) -> None:
+        if not isinstance(problem, Problem):
+            raise DerandError(f"{type(self).__name__} takes a dr.Problem, not {problem!r}.")
+        super().__init__(**{"dist_sync_fn": _from_all_processes} | kwargs)
+        self._problem, self._edges = problem, edges_of(problem)
+        picked, self._compared, self._references = columns_of(problem)
+        self._columns = sorted({*picked, *self._compared, *self._references})
+        self._program: tuple[Any, Program] | None = None
+        self.add_state("lines", default=[], dist_reduce_fx="cat")
+
+    def update(
+        self, scores: Tensor, y: Tensor, group: Tensor | Mapping[str, Tensor] | None = None, **columns: Tensor
+    ) -> None:
+        """Takes what the problem does: raw scores, or a binary model's decisions, and the rows' labels."""
+        columns.pop("loss", None)
+        labels = Labels.of(y, group, **columns)
+        scores = score_matrix(scores, len(labels)).detach()
+        output = self._problem._output(scores.shape[1])
+        labels = Labels(labels.y, {name: column(labels, name) for name in self._columns})
+        check_labels(labels, output, self._references)
+        _check_scores(scores, output)
+        events = events_of(output, self._edges, output.decide(scores[:, None]), labels.y)[:, 0]
+        ones = torch.ones_like(events[:, 0])
+        label = 0 * ones if output.kind == "regression" else labels.y
+        kinds = [each.double() for each in (label, *labels.attributes.values())]
+        lines = torch.column_stack([*kinds, events, ones])
+        if self.lines and self.lines[0].shape[1] != lines.shape[1]:
+            raise DerandError("The number of scores a row has changed. Call reset() between models.")
+        lines = torch.cat([*(earlier.to(lines) for earlier in self.lines), lines])
+        distinct, kind = lines[:, : len(kinds)].unique(dim=0, return_inverse=True)
+        counts = lines[:, len(kinds) :]
+        counts = counts.new_zeros(len(distinct), counts.shape[1]).index_add_(0, kind, counts)
+        self.lines = [torch.cat([distinct, counts], dim=1)]
+
+    def _figures(self) -> Figures:
+        if not len(self.lines):
+            raise DerandError(f"{type(self).__name__} has seen no rows. Call update() first.")
+        lines = dim_zero_cat(self.lines).cpu().double()
+        # A gap needs two groups. Where only one has been seen, an empty second one makes it NaN.
+        spare = torch.zeros_like(lines[:1])
+        for index, name in enumerate(self._columns, 1):
+            lone = name in self._compared and name not in self._problem.levels
+            lone = lone and name not in self._references and len(lines[:, index].unique()) == 1
+            spare[0, index] = lines[0, index] + lone
+        kinds, counts = torch.cat([lines, spare]).tensor_split([1 + len(self._columns)], dim=1)
+        y, *values = kinds.long().unbind(1)
+        labels = Labels(y, dict(zip(self._columns, values, strict=True)))
+        program = self._program_for(labels, counts.shape[1] - 1 - len(self._edges))
+        table = counts.new_zeros(program.cells.count, counts.shape[1])
+        return program.figures(program.terms(table.index_add_(0, program.cells(labels), counts)))
+
+    def _program_for(self, labels: Labels, width: int) -> Program:
+        """Built again only when the groups change."""
+        key = width, [labels.attributes[name].unique().tolist() for name in self._compared]
+        if self._program is None or self._program[0] != key:
+            self._program = key, Program(self._problem, self._problem._output(width), labels)
+        return self._program[1]
+
+
+class Objective(_Counts):
+    """The problem's objective over all rows seen, in its own terms, such as the error rate."""
+
+    @property
+    def higher_is_better(self) -> bool:  # type: ignore[override]
+        return self._problem.maximize
+
+    def compute(self) -> Tensor:
+        return torch.tensor(self._figures().objective, device=self.device)
+
+
+class Violation(_Counts):
+    """The most by which any constraint is exceeded over all rows seen; zero or less means all are met.
+
+    Rates that have no rows yet are left out. If that leaves no constraint, it is NaN.
+    """
+
+    higher_is_better = False
+
+    def compute(self) -> Tensor:
+        return torch.tensor(self._figures().violation, device=self.device)
+
+
+def _check_scores(scores: Tensor, output: Output) -> None:
+    if scores.isnan().any():
+        raise DerandError("The scores hold NaN. If training diverged, lower the learning rate.")
+    if output.kind != "binary":
+        return
+    low, high = scores.min().item(), scores.max().item()
+    if not scores.is_floating_point():
+        if high > 1:
+            raise DerandError("With more than two classes, pass one score a class, or one-hot decisions.")
+    elif len(scores) >= _ENOUGH_ROWS and 0 <= low < high - 0.5 and high <= 1 and scores.frac().any():
+        message = "The scores look like probabilities, but any score above 0 is a positive. Pass logits."
+        warnings.warn(message, DerandWarning, stacklevel=1)
+
+
+def _from_all_processes(lines: Tensor, group: Any = None) -> list[Tensor]:
+    """Unlike the default, this allows for a process that saw no rows."""
+    shares: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(shares, lines.cpu(), group)
+    return [share.to(lines.device) for share in shares if len(share)] or [lines]

@@ -1,0 +1,101 @@
+"""One pass over the rows of a user's loader, apart from the passes that training makes."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+import lightning as L
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from derand_torch.errors import DerandError
+
+_OF_ALL_ROWS = (RandomSampler, SequentialSampler, DistributedSampler)
+
+
+def training_pass(trainer: L.Trainer) -> Iterable[Any]:
+    """A stream may never end, so it is read only as far as training will read it."""
+    loader = _single(trainer.train_dataloader)
+    limits = []
+    if isinstance(getattr(loader, "dataset", None), IterableDataset) or not isinstance(loader, Sized):
+        if isinstance(trainer.limit_train_batches, int):
+            limits.append(trainer.limit_train_batches)
+        if trainer.max_steps > 0 and not hasattr(loader, "one_pass"):
+            limits.append(trainer.max_steps * trainer.accumulate_grad_batches)
+    return islice(_one_pass(loader, trainer), min(limits, default=None))
+
+
+def validation_pass(trainer: L.Trainer) -> Iterable[Any]:
+    require_validation(trainer)
+    loader = trainer.val_dataloaders
+    return _one_pass(_single(_validation_source(trainer).dataloader() if loader is None else loader), trainer)
+
+
+def require_validation(trainer: L.Trainer) -> None:
+    if trainer.val_dataloaders is None and not _validation_source(trainer).is_defined():
+        raise DerandError("This needs rows that were not trained on. Pass a validation loader to fit().")
+
+
+def _validation_source(trainer: L.Trainer) -> Any:
+    """Lightning opens the loader only for a module that has a `validation_step`."""
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def _single(loader: Any) -> Any:
+    if isinstance(loader, list | tuple) and len(loader) == 1:
+        (loader,) = loader
+    if isinstance(loader, list | tuple | Mapping):
+        raise DerandError("Rates are counted on one loader's rows. Join the datasets in one DataLoader.")
+    if isinstance(loader, Iterator):
+        raise DerandError("The rows are read more than once, but an iterator is used up. Pass a DataLoader.")
+    return loader
+
+
+def _one_pass(loader: Any, trainer: L.Trainer) -> Iterable[Any]:
+    """This process's rows in a fixed order, with none dropped or repeated to even out batches or classes."""
+    if hasattr(loader, "one_pass"):
+        return loader.one_pass()
+    if not isinstance(loader, DataLoader):
+        return loader
+    # A copy, since a loader with persistent workers has one iterator, which training is using.
+    copy = object.__new__(type(loader))
+    vars(copy).update(vars(loader), persistent_workers=False, _iterator=None)
+    rows = _row_numbers(loader, trainer)
+    if rows is None and not isinstance(loader.dataset, IterableDataset):
+        return copy
+    return DataLoader(
+        loader.dataset,
+        batch_size=loader.batch_size,
+        sampler=rows,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+
+
+def _row_numbers(loader: Any, trainer: L.Trainer) -> Sequence[int] | None:
+    """None where only the user's own sampler knows them."""
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return None
+    sampler = loader.sampler
+    # Without a distributed sampler, the loader holds rows that the user has shared out already.
+    first, stride = (
+        (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
+    )
+    if loader is not trainer.train_dataloader and trainer._accelerator_connector.use_distributed_sampler:
+        first, stride = trainer.global_rank, trainer.world_size  # Lightning may not have opened it
+    if isinstance(sampler, DistributedSampler):  # Lightning wraps any sampler but the two plainest
+        sampler = getattr(sampler.dataset, "_sampler", sampler)
+    if type(sampler) is SubsetRandomSampler:
+        return sorted(map(int, sampler.indices))[first::stride]
+    if type(sampler) is WeightedRandomSampler:
+        return sampler.weights.nonzero()[first::stride, 0].tolist()
+    return range(len(loader.dataset))[first::stride] if type(sampler) in _OF_ALL_ROWS else None
