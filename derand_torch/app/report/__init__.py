@@ -1,0 +1,20 @@
+"""A run's page for people: one HTML file that needs no network and no scripts."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from derand_torch.app.outcome import Outcome
+
+
+def write_report(outcome: "Outcome", out: Path) -> None:
+    """Write `report.html`, and its plots as images under `plots/`."""
+    # Imported here, so that `derand compare` can draw on the same canvas without loading torch.
+    from derand_torch.app.report.page import render
+    from derand_torch.app.report.plots import draw_all
+
+    plots = draw_all(outcome)
+    (out / "plots").mkdir(exist_ok=True)
+    for name, png in plots.items():
+        (out / "plots" / f"{name}.png").write_bytes(png)
+    (out / "report.html").write_text(render(outcome, plots), encoding="utf-8")

@@ -1,0 +1,113 @@
+"""Each task's own picture. All are drawn from the run's counts, so their cost does not grow with the rows."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+from matplotlib.artist import Artist
+
+from derand_torch.app.outcome import Outcome
+from derand_torch.app.report.canvas import BLUE, GREY, ORANGE, panels, png, short
+from derand_torch.rates.expressions import Basic
+
+_MOST_RATES, _MOST_LABELS = 20, 16
+
+
+def rates_of(outcome: Outcome, method: str, split: str = "test") -> dict[Basic, float]:
+    return dict(zip(outcome.program.rates, outcome.figures(method, split).rates.tolist(), strict=True))
+
+
+def kinds_of(outcome: Outcome) -> list[list[int]]:
+    """The positions of the program's rates, gathered where they differ only in their group."""
+    kinds = defaultdict(list)
+    for index, rate in enumerate(outcome.program.rates):
+        kinds[str(replace(rate, where=()))].append(index)
+    return list(kinds.values())
+
+
+def roc(outcome: Outcome) -> bytes:
+    row, legend = panels(3), {}
+    for axes, (method, split) in zip(row, _before_and_after(outcome), strict=True):
+        rates = rates_of(outcome, method, split)
+        for name, of_group, colour in _sides(outcome):
+            own = {(r.definition.name, r.head): v for r, v in rates.items() if bool(r.where) == of_group}
+            points = sorted((own["fpr", head], tpr) for (kind, head), tpr in own.items() if kind == "tpr")
+            legend[name] = axes.plot(*np.transpose(points), "s--" if of_group else "o-", color=colour)[0]
+        axes.set(title=f"{method}, {split} rows", xlabel="false-positive rate")
+        axes.sharey(row[0])
+    row[0].set_ylabel("true-positive rate")
+    row[0].autoscale()
+    return png(row[0], [(artist, name) for name, artist in legend.items()])
+
+
+def histogram(outcome: Outcome) -> bytes:
+    row, target = panels(3), outcome.dataset.schema.target
+    legend: dict[str, Artist] = {}
+    for axes, (method, split) in zip(row, _before_and_after(outcome), strict=True):
+        shares = {r: v for r, v in rates_of(outcome, method, split).items() if r.definition.name == "share"}
+        for name, of_group, colour in _sides(outcome):
+            bins = sorted((*r.arguments, v) for r, v in shares.items() if bool(r.where) == of_group)
+            starts, ends, heights = np.array(bins, float).T
+            edges = target.low + np.append(starts, ends[-1]) * (target.high - target.low)
+            look = {"linewidth": 1.8} if of_group else {"fill": True, "alpha": 0.35}
+            legend[name] = axes.stairs(np.nan_to_num(heights), edges, color=colour, **look)
+        axes.set(title=f"{method}, {split} rows", xlabel=f"predicted {short(target.column, 22)}")
+        axes.sharey(row[0])
+    row[0].set_ylabel("share of rows")
+    row[0].autoscale()
+    return png(row[0], [(artist, name) for name, artist in legend.items()])
+
+
+def classes(outcome: Outcome) -> bytes:
+    (axes,), names, legend = panels(1), outcome.dataset.schema.classes, []
+    places = np.arange(len(names))
+    for shift, (method, colour) in enumerate(_three_models(outcome), -1):
+        accuracies = outcome.figures(method, "test").rates[outcome.program.class_rates].nan_to_num().numpy()
+        # One outline with gaps draws far faster than a bar for each class.
+        edges = (places[:, None] + 0.27 * (shift + np.array([-0.5, 0.5]))).ravel()
+        heights = np.c_[accuracies, np.zeros(len(names))].ravel()[:-1]
+        legend.append((axes.stairs(heights, edges, fill=True, color=colour), method))
+    stride = -(-len(names) // _MOST_LABELS)
+    shown = names[::stride]
+    axes.set_xticks(places[::stride], [short(name, 100 // len(shown)) for name in shown])
+    axes.set(xlabel=short(outcome.dataset.schema.target.column), ylabel="accuracy on the class's test rows")
+    axes.grid(False, axis="x")
+    return png(axes, legend)
+
+
+def rates(outcome: Outcome) -> bytes:
+    intervals = outcome.certificate.strategies[outcome.chosen].rates
+    kinds = kinds_of(outcome)[: _MOST_RATES // 2]
+    if sum(map(len, kinds)) > _MOST_RATES:  # the ends of each kind are what sets its gap
+        ends = _MOST_RATES // len(kinds) // 2
+        ranked = (sorted(kind, key=lambda index: intervals[index].value or 0) for kind in kinds)
+        kinds = [kind if len(kind) <= 2 * ends else kind[:ends] + kind[-ends:] for kind in ranked]
+    shown = [index for kind in kinds for index in kind]
+    places = np.arange(len(shown)) + 0.6 * np.repeat(np.arange(len(kinds)), [len(kind) for kind in kinds])
+    labels = [short(intervals[index].name, 44) for index in shown]
+    (axes,) = panels(1, 1.7 + 0.24 * places[-1], left=0.4 + 0.078 * max(map(len, labels)))
+    low, high = np.array([(intervals[index].low, intervals[index].high) for index in shown], float).T
+    bars = axes.hlines(places, low, high, color=BLUE, alpha=0.25, linewidth=7)
+    legend: list[tuple[Artist, str]] = []
+    for (method, colour), marker in zip(_three_models(outcome), "x|o", strict=True):
+        values = outcome.figures(method, "test").rates[shown].numpy()
+        size = 13 if marker == "|" else 5.5
+        legend.append((axes.plot(values, places, marker, color=colour, ms=size, mew=1.6)[0], method))
+    axes.set_yticks(places, labels)
+    some = (
+        f" ({len(shown)} of {len(intervals)}: the lowest and highest)" if len(shown) < len(intervals) else ""
+    )
+    axes.set(ylim=(places[-1] + 0.7, -0.7), xlabel=f"rate on the test rows{some}")
+    return png(axes, [*legend, (bars, f"{outcome.certificate.confidence:.0%} interval")])
+
+
+def _before_and_after(outcome: Outcome) -> list[tuple[str, str]]:
+    return [("unconstrained", "test"), (outcome.chosen, "train"), (outcome.chosen, "test")]
+
+
+def _three_models(outcome: Outcome) -> list[tuple[str, str]]:
+    return [("unconstrained", GREY), ("stochastic", ORANGE), (outcome.chosen, BLUE)]
+
+
+def _sides(outcome: Outcome) -> list[tuple[str, bool, str]]:
+    return [("everyone", False, BLUE), (f"group: {short(outcome.dataset.protected)}", True, ORANGE)]
