@@ -1,5 +1,5 @@
 defaults:
   - _common
-  - override /task: gmean
+  - override /task@_global_.task: gmean
 
 name: abalone

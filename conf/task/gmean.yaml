@@ -1,5 +1,5 @@
 defaults:
-  - override /solver: frank_wolfe
+  - override /solver@_global_.solver: frank_wolfe
 
 _target_: derand_torch.app.tasks.MeanOfClasses
 name: gmean
