@@ -49,6 +49,7 @@ def orderliness(outcome: Outcome) -> bytes:
     _name_points(axes, {point: " = ".join(methods) for point, methods in names.items()}, top)
     axes.set(xlim=(-0.02, 1.02), ylim=(-0.04 * top, top), ylabel="drift on the test rows")
     axes.set_xlabel("orderliness: share of rows whose nearest neighbour gets the same member")
+    axes.set_title("The best strategies lie low and to the right")
     return png(axes)
 
 

@@ -34,6 +34,7 @@ def roc(outcome: Outcome) -> bytes:
             points = sorted((own["fpr", head], tpr) for (kind, head), tpr in own.items() if kind == "tpr")
             legend[name] = axes.plot(*np.transpose(points), "s--" if of_group else "o-", color=colour)[0]
         axes.set(title=f"{method}, {split} rows", xlabel="false-positive rate")
+        axes.sharex(row[0])
         axes.sharey(row[0])
     row[0].set_ylabel("true-positive rate")
     row[0].autoscale()

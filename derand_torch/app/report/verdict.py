@@ -46,7 +46,7 @@ def _objective(outcome: Outcome) -> str:
     )
     return (
         f"Its {outcome.objective_name} on the test rows is {own:.4f} ({outcome.direction}), against "
-        f"{stochastic:.4f} for the stochastic model that it replaces and {unconstrained:.4f} for an unconstrained one."
+        f"{stochastic:.4f} for the stochastic model and {unconstrained:.4f} for an unconstrained one."
     )
 
 
@@ -57,7 +57,7 @@ def _evidence(outcome: Outcome) -> str:
     counts = {word: sum(check.verdict == verdict for check in checks) for verdict, word in words.items()}
     found = " and ".join(f"{word} {count}" for word, count in counts.items() if count)
     total = f"{len(checks)} constraint{'s' * (len(checks) > 1)}"
-    return f"At {certificate.confidence:.0%} confidence, the {certificate.rows:,} test rows {found} of its {total}."
+    return f"At {certificate.confidence:.0%} confidence, the test rows {found} of its {total}."
 
 
 def _remedy(outcome: Outcome) -> list[str]:
