@@ -70,7 +70,7 @@ class Certificate:
     left_out: list[LeftOut]
 
     def verdict(self, strategy: str) -> Verdict:
-        """ "fails" if any constraint fails, and "holds" if all hold, as they do where there are none."""
+        """It fails if any constraint fails. It holds if all hold, as they do where there are none."""
         return self.strategies[strategy].verdict
 
     def to_json(self) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _hammer(
     if not is_drawn(model.origin):
         return None, None
     if ensemble is None or not validation:
-        return None, "It needs the ensemble and the validation rows of the run."
+        return None, "It needs the ensemble, and validation rows that did not steer training."
     paid = price(model.origin, ensemble.margins is not None, risk(confidence))
     if paid is None:
         return (

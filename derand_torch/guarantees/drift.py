@@ -17,8 +17,9 @@ from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weight
 from derand_torch.kernels.hashing import RANGE, fingerprint
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.selectors import Hashed
+from derand_torch.rates.events import events_of
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program, events_of
+from derand_torch.rates.program import Program
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_model
 
@@ -40,7 +41,7 @@ class RateDrift:
 
 @dataclass(frozen=True)
 class Drift:
-    """`observed` and `bound` are the largest over the rates. `theorem` is None where none applies."""
+    """`observed` and `bound` are the largest over the rates that the theorems can cover."""
 
     theorem: str | None
     confidence: float | None
@@ -108,7 +109,8 @@ class Lottery:
             RateDrift(str(rate), *map(known, each))
             for rate, each in zip(self.program.rates, numbers, strict=True)
         ]
-        largest = (known(float(np.fmax.reduce(each))) for each in (observed, bound))
+        compared = observed[self.covered] if self.covered.any() else observed
+        largest = (known(float(np.fmax.reduce(each))) for each in (compared, bound))
         return Drift(theorem, confidence, len(self.rows), next(largest), next(largest), rates), reason
 
     def advice(self, tolerance: float, delta: float) -> Advice | None:

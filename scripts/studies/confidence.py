@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=100)
     parser.add_argument("--rows", type=int, default=5000, help="for training, and as many for validation")
-    parser.add_argument("--steps", type=int, default=90)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--confidence", type=float, default=0.9)
     parser.add_argument("--constraints", default="equalized_odds(0.05)")
     settings = parser.parse_args()
