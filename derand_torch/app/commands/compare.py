@@ -1,0 +1,67 @@
+"""`derand compare`: tracked runs as a table of means over seeds, and a plot."""
+
+import argparse
+import re
+from pathlib import Path
+
+from derand_torch.app.store import tracking_uri
+from derand_torch.errors import DerandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--sweep", metavar="NAME", help="default: the latest, or all runs if there is none")
+    which.add_argument("--all", action="store_true", help="all finished runs, in a sweep or not")
+    parser.add_argument("--experiment", metavar="NAME", help="only this MLflow experiment")
+    parser.add_argument(
+        "--where",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="only runs with this setting, such as dataset=adult; may be repeated",
+    )
+    parser.add_argument("--split", choices=("train", "val", "test"), default="test", help="default: test")
+    parser.add_argument("--csv", metavar="FILE", type=Path, help="also write the table to this file")
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        default=Path("outputs/compare"),
+        help="for plots; default: %(default)s",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if wrong := [each for each in arguments.where if "=" not in each]:
+        raise DerandError(f"--where takes KEY=VALUE, such as dataset=adult, not {wrong[0]!r}.")
+    require_store()
+    from derand_torch.app.report import comparison, tracked
+    from derand_torch.export.tables import write_table
+
+    store = tracked.Store(arguments.experiment)
+    sweep = None if arguments.all else arguments.sweep or store.latest_sweep()
+    runs = tracked.matching(store.finished(sweep), dict(each.split("=", 1) for each in arguments.where))
+    groups = comparison.Groups(runs, arguments.split)
+    counted = f"{len(groups.runs)} finished run{'s' * (len(groups.runs) > 1)}"
+    print(f"{f'Sweep {sweep}: ' if sweep else ''}{counted}, on the {arguments.split} rows")
+    print("Mean ± standard deviation over seeds. A violation of zero or less is met.")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for (dataset, task, objective), summary in groups.by_problem():
+        print(f"\n{dataset}, {task}: {objective}\n{groups.text(summary)}")
+        name = re.sub(r"\W+", "_", f"{dataset} {task} {objective.rpartition(' (')[0]}")[:120]
+        path = arguments.out / f"{name}.png"
+        path.write_bytes(groups.plot(summary))
+        print(f"Plot: {path}")
+    if arguments.csv:
+        write_table([groups.summary], arguments.csv)
+        print(f"Table: {arguments.csv}")
+
+
+def require_store() -> None:
+    """Connecting would create an empty database, and show nothing."""
+    database = re.fullmatch(r"sqlite:///([^?]*).*", tracking_uri())
+    if database and not Path(database[1]).is_file():
+        raise DerandError(
+            f"There is no MLflow store at {database[1]}. "
+            "Run `derand train` first, or go to the folder where you did."
+        )

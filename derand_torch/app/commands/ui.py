@@ -1,0 +1,96 @@
+"""`derand ui`: the MLflow dashboard on this project's store, for this machine only."""
+
+import argparse
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from derand_torch.app.commands.compare import require_store
+from derand_torch.app.store import STORE, tracking_uri
+from derand_torch.errors import DerandError
+
+_HOST = "127.0.0.1"
+_SECONDS_TO_STOP = 10
+_QUIET = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}  # jobs add 14 processes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=5000, help="default: %(default)s")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if tracking_uri().startswith(("http:", "https:")):
+        raise DerandError(
+            f"MLFLOW_TRACKING_URI names a server. Open its dashboard at {tracking_uri(shown=True)}"
+        )
+    require_store()
+    _require_free(port := arguments.port)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    print(f"Starting the dashboard on {tracking_uri(shown=True)}", flush=True)
+    server = _start(port)
+    try:
+        while server.poll() is None and not _listening(port):
+            time.sleep(0.2)
+        if server.poll() is None:
+            print(f"Open http://{_HOST}:{port} and press Ctrl-C here to stop.", flush=True)
+        raise DerandError(f"The MLflow server stopped with code {server.wait()}. Its messages above say why.")
+    except KeyboardInterrupt:
+        pass  # the usual way to end
+    finally:
+        _stop(server)
+
+
+def _start(port: int) -> subprocess.Popen:
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        _HOST,
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    command += ["--no-serve-artifacts", "--default-artifact-root", (STORE / "artifacts").resolve().as_uri()]
+    command += ["--uvicorn-opts", "--log-level error"]
+    store = {
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri()
+    }  # on the command line, others could read its password
+    # MLflow serves from a child process. In a session of their own, one signal ends both.
+    return subprocess.Popen(command, env=_QUIET | dict(os.environ) | store, start_new_session=True)
+
+
+def _stop(server: subprocess.Popen) -> None:
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/f", "/t", "/pid", str(server.pid)], capture_output=True)
+        return
+    with suppress(ProcessLookupError, subprocess.TimeoutExpired, KeyboardInterrupt):
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait(_SECONDS_TO_STOP)
+    with suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGKILL)
+
+
+def _require_free(port: int) -> None:
+    if not 0 < port < 2**16:
+        raise DerandError(f"--port is a number from 1 to 65535, not {port}.")
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise DerandError(f"Port {port} is taken or not allowed. Choose another with --port.") from error
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((_HOST, port)) == 0
