@@ -32,7 +32,7 @@ def staged(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
                 new.replace(path)
     except OSError as error:
         raise DerandError(
-            f"Could not write {path}: {error.strerror or error}. Check the path, its permissions and the disk."
+            f"Could not write {path}: {error.strerror or error}. Check the path and the disk."
         ) from error
 
 

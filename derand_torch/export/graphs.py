@@ -109,8 +109,8 @@ def _check(model: Model, graph: Graph, rows: Iterable[Batch]) -> int:
             same = torch.isclose(got.double(), expected[some].double(), rtol=2e-7, atol=1e-12)
             if not same.all():
                 raise DerandError(
-                    f"The exported graph differs from the model on {int((~same).sum()):,} of {same.numel():,} "
-                    "decisions, so it was not written. Serve the saved model itself."
+                    f"The exported graph differs from the model on {int((~same).sum()):,} decisions "
+                    f"of {same.numel():,}, so it was not written. Serve the saved model itself."
                 )
         checked += len(expected)
     return checked

@@ -27,7 +27,7 @@ def rebuild(kind: str, fields: dict[str, Any], templates: list[nn.Module]) -> nn
 
 
 def templates_in(network: nn.Module | None, path: str) -> list[nn.Module]:
-    """What the user may have meant by `network`: the module that holds it at `path`, or the network itself."""
+    """The user may pass the module that holds the network at `path`, or the network itself."""
     if network is None:
         return []
     if not isinstance(network, nn.Module):

@@ -14,7 +14,7 @@ def probe_rows(model: Model) -> tuple[Tensor, Tensor]:
     grid, row = model.module.members.grid, model.module.members.row
     if row is None:
         raise DerandError(
-            "Only models that take one tensor are exported here. Call torch.export.export on this one yourself."
+            "This model takes several inputs or a dict. Call torch.export.export on it yourself."
         )
     random = torch.Generator().manual_seed(0)
     rows = max(16, min(_MOST_ROWS, _MOST_NUMBERS // grid.width))

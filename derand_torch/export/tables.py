@@ -76,7 +76,8 @@ def _write_xlsx(frames: Iterable[pd.DataFrame], path: Path) -> None:
             if (rows := rows + len(frame)) > _SHEET_ROWS:
                 raise DerandError(f"A sheet holds {_SHEET_ROWS:,} rows. Write a .csv or .parquet file.")
             for row in frame.itertuples(index=False, name=None):
-                sheet.append(row)
+                # A spreadsheet rounds long numbers, such as keys and fingerprints.
+                sheet.append([str(n) if isinstance(n, int) and abs(n) >= 10**15 else n for n in row])
     finally:
         book.save(path)  # also after an error: it is what removes the sheet's temporary file
 

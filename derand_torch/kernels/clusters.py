@@ -1,12 +1,12 @@
 """Clusterings π: each maps a batch to one int64 cluster per row, exactly."""
 
-import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.kernels.hashing import fingerprint
 from derand_torch.kernels.part import Part
 from derand_torch.kernels.projection import Directions, View
+from derand_torch.kernels.search import interval_of
 
 
 class Clusters(Part):
@@ -41,7 +41,7 @@ class Bins(Clusters, tag="bins"):
         self.count = len(edges) + 1
 
     def forward(self, view: View) -> Tensor:
-        return torch.bucketize(view.along(self.direction)[:, 0].contiguous(), self.edges)
+        return interval_of(view.along(self.direction)[:, 0], self.edges)
 
 
 class Tree(Clusters, tag="tree"):

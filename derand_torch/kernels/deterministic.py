@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from derand_torch.errors import DerandError
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
@@ -15,7 +16,7 @@ from derand_torch.kernels.part import Part
 from derand_torch.kernels.projection import View
 from derand_torch.kernels.selectors import Selector
 
-_BLOCK = 2**15  # rows decided at once, so that memory does not grow with the batch
+_BLOCK = 2**16  # rows decided at once, so that memory does not grow with the batch
 
 
 class Explanation(NamedTuple):
@@ -94,6 +95,12 @@ class Deterministic(Part):
         return Explanation(decision, *self.trace(view, votes, decision), probability.squeeze(1))
 
     def _in_blocks(self, fn: Callable[[Any, View], Any], inputs: Inputs, key: Tensor | None) -> list[Any]:
+        if not inputs.tensors():
+            raise DerandError(
+                "The model takes tensors with one entry a row. For raw rows, load it and predict."
+            )
+        if key is not None and (not isinstance(key, Tensor) or key.numel() != inputs.rows):
+            raise DerandError(f"key must be a tensor with one id for each of the {inputs.rows} rows.")
         device = inputs.tensors()[0].device
         model = self if device == self.weights.device else deepcopy(self).to(device)
         rows = min(_BLOCK, max(256, 2**22 // self.members.offsets.numel()))

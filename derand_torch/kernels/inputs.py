@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # Numbers per chunk: on a CPU the temporaries should stay in cache, elsewhere only in memory.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**26
+_CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**26
 
 
 def chunks(x: Tensor) -> Sequence[Tensor]:

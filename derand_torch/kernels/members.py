@@ -14,7 +14,7 @@ from derand_torch.kernels.output import Output
 from derand_torch.kernels.part import Part
 from derand_torch.kernels.projection import Directions, Grid, View
 
-_NETWORK_BLOCK = 2**19  # input numbers per call of a network, which bounds its activations
+_NETWORK_BLOCK = 2**18  # input numbers per call of a network, which bounds its activations
 
 Entry = int | str | None
 
@@ -45,7 +45,9 @@ class LinearBank(Part, tag="linear_bank"):
         if (given := view.inputs.features().shape[1]) != (width := self.directions.weight.shape[1]):
             raise DerandError(f"The model takes {width} features a row, but got {given}.")
         scores = view.along(self.directions).unflatten(1, tuple(self.bias.shape))
-        return scores + self.bias if source is None else pick(scores, source) + self.bias[source]
+        return (
+            scores + self.bias if source is None else pick(scores, source) + self.bias.index_select(0, source)
+        )
 
     def subset(self, networks: Tensor) -> "LinearBank":
         rows = torch.arange(self.bias.numel(), device=self.bias.device).view_as(self.bias)[networks].flatten()
@@ -182,6 +184,8 @@ class Members(Part, tag="members"):
         if self.reads is not None:
             first, *rest = inputs.args
             inputs = Inputs(({name: first[name] for name in self.reads}, *rest), inputs.kwargs)
+        if self.row and self.row["floating"]:  # so that 3 hashes as 3.0 does, and float64 is read once
+            inputs = inputs.map(Tensor.float)
         return View(inputs, key, self.grid, self, *readers)
 
     def forward(self, view: View, member: Tensor | None = None) -> Tensor:

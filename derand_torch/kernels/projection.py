@@ -13,6 +13,7 @@ from derand_torch.kernels.inputs import Inputs, chunks
 from derand_torch.kernels.part import Part
 
 _HEADROOM = 6  # bits: values up to 64 times the largest one seen in fitting are not clipped
+_LANES = 4  # a float64 product is nearly twice as fast if its rows come in fours
 
 
 def _power_of_two_above(x: Tensor) -> Tensor:
@@ -66,13 +67,14 @@ class Grid(Part, tag="grid"):
         A row that holds a NaN projects to zero.
         """
         weight = torch.cat([each.weight.double() * each.unit[:, None] for each in directions])
-        limit = 2.0**self.bits
+        sizes = [len(each.unit) for each in directions]
+        sizes.append(-sum(sizes) % _LANES)
+        weight, limit = nn.functional.pad(weight, (0, 0, 0, sizes[-1])), 2.0**self.bits
         products = torch.cat(
             [weight @ (block * self.scale).clamp_(-limit, limit).round_().double().T for block in chunks(x)],
             dim=1,
         )
-        products = torch.where(products.isnan(), 0.0, products)
-        return [part.T for part in products.split([len(each.unit) for each in directions])]
+        return [part.T for part in products.nan_to_num_(0.0, 0.0, 0.0).split(sizes)[:-1]]
 
 
 class View:
