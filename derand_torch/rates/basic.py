@@ -86,6 +86,8 @@ def _rate(
 
         build.__name__, build.__qualname__, build.__doc__ = name, name, count.__doc__
         build.__module__ = count.__module__
+        # `build` takes the rule's name, so copying a rate to another process must find the rule inside it.
+        vars(build)["rule"], count.__qualname__ = count, f"{name}.rule"
         RATES[name] = build
         return build
 
@@ -93,7 +95,8 @@ def _rate(
 
 
 def _bind(name: str, own: list[inspect.Parameter], args: Any, named: dict[str, Any]) -> tuple[Value, ...]:
-    usage = f"Write {name}({', '.join([*(p.name for p in own), 'column=value'])}), where column=value is optional."
+    names = ", ".join([*(parameter.name for parameter in own), "column=value"])
+    usage = f"Write {name}({names}), where column=value is optional."
     try:
         bound = inspect.Signature(own).bind(*args, **named)
     except TypeError:

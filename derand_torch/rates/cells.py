@@ -59,7 +59,7 @@ class Cells:
 
 
 def tally(events: Tensor, bins: Tensor, count: int, weight: Tensor | None = None) -> Tensor:
-    """Sum float64 `events` `[rows, models, E]` by bin, into `[models, count, E + 1]`; the last is the rows."""
+    """Sum float64 `events` `[rows, models, E]` by bin: `[models, count, E + 1]`, the rows last."""
     if weight is None:
         weight = events.new_ones(len(events))
     else:

@@ -91,6 +91,7 @@ def check_labels(labels: Labels, output: Output, references: Sequence[str]) -> N
         values = values.double()
         if len(wrong := values[(values != values.round()) | (values < 0) | (values >= output.classes)]):
             raise DerandError(
-                f"{name} holds {wrong[0].item():g}, but the scores stand for classes 0 to {output.classes - 1}. "
-                "Number the classes from 0, or for regression set objective=dr.squared_error()."
+                f"{name} holds {wrong[0].item():g}, but the scores stand for classes 0 to "
+                f"{output.classes - 1}. Number the classes from 0, or for regression set "
+                "objective=dr.squared_error()."
             )

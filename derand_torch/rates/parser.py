@@ -49,7 +49,7 @@ def parse_constraints(text: str) -> list[Constraint]:
     tpr(sex='Female') - 0.95 * tpr() <= 0.2
     """
     parser = _Parser(text)
-    sides, relations = [parser.sum()], []
+    sides, relations = [parser.sum()], list[_Token]()
     if isinstance(sides[0], list):
         parser.expect("")
         return sides[0]

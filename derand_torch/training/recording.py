@@ -60,6 +60,8 @@ class Recorder:
     def _learn(self, index: int, batch: Any) -> Batch:
         with torch.enable_grad():
             calls, scores, labels = self._run(index, batch, dict(self.module.named_modules()))
+        with torch.no_grad():
+            self._run(index, batch, {})  # a module that still holds part of a graph cannot be copied
         self.network = Network(self.module, calls, scores, labels.y)
         inputs = self._inputs([call for call in calls if call.path == self.network.path], scores)
         check_raw(lambda: self.network.scores(inputs[:64]), self.problem._output(self.network.width))

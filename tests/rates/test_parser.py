@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 
 import pytest
@@ -50,7 +51,9 @@ def test_text_reads_back_as_the_same_constraint(left, right, at_most):
     assert str(read) == str(constraint)
 
 
-WORDS = ["tpr(", "tpr()", "fscore(", "churn(", "share(", "gap(", "abs(", "gmean(", "equalized_odds(", "four_fifths(", "(", ")", ")", ",", "=", "==", "<=", ">=", "<", "+", "-", "*", "/", "0", "1", "0.5", "1e999", "'a'", "'", '"', "group", "label", "head", "by", "True", "maximize", "__import__", ".", "\n"]
+CALLS = "tpr( tpr() fscore( churn( share( gap( abs( gmean( equalized_odds( four_fifths("
+OTHERS = "( ) ) , = == <= >= < + - * / 0 1 0.5 1e999 'a' ' \" group label head by True maximize __import__ ."
+WORDS = [*CALLS.split(), *OTHERS.split(), "\n"]
 
 
 @settings(seeded, max_examples=600)
@@ -117,3 +120,8 @@ def test_a_problem_survives_json():
     )
     assert read.levels == problem.levels
     assert columns_of(read) == (["sex"], ["race"], ["old"])
+
+
+def test_a_problem_can_be_sent_to_another_process():
+    problem = dr.Problem(dr.equalized_odds(), "fscore(2) >= 0.5")
+    assert pickle.loads(pickle.dumps(problem)).constraints == problem.constraints

@@ -1,0 +1,76 @@
+"""A training step stays on its device. Meta tensors hold no values, so reading one would raise."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, mlp, train
+
+import derand_torch as dr
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.program import Program
+from derand_torch.training import processes
+from derand_torch.training.lagrangian import SOLVERS
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+TASKS = {
+    "binary": (["equalized_odds()", "precision() >= 0.7"], Y, 1),
+    "classes": (["demographic_parity()"], Y + GROUP, 3),
+    "regression": (["gap(share(0.2, 0.5)) <= 0.1"], X[:, 0].sigmoid(), 1),
+}
+
+
+class Devices(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        tensors = (each for each in tree_leaves((args, kwargs, result)) if isinstance(each, torch.Tensor))
+        self.seen |= {tensor.device.type for tensor in tensors}
+        return result
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", ["lp", "proxy"])
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_a_step_makes_no_cpu_tensor_and_reads_no_value(task, name, own_loss):
+    constraints, y, width = TASKS[task]
+    problem, labels = dr.Problem(constraints), Labels.of(y, GROUP)
+    solver = SOLVERS[name](Program.of(problem, width, labels), labels)
+    vars(solver).update(
+        {k: v.to("meta") for k, v in vars(solver).items() if torch.is_tensor(v)}, device="meta"
+    )
+    problem._loss = solver.loss
+    scores, y, group = (
+        torch.zeros(600, width, device="meta", requires_grad=True),
+        y.to("meta"),
+        GROUP.to("meta"),
+    )
+
+    def step():
+        problem(scores, y, group, loss=scores.sum() if own_loss else None).backward()
+        solver.step(processes.total)
+
+    step()  # the first one moves the look-up tables
+    with Devices() as devices:
+        step()
+    assert devices.seen == {"meta"}
+
+
+@needs_cuda
+@pytest.mark.parametrize("solver", ["lp", "proxy"])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_training_on_a_gpu_gives_a_model_that_decides_alike_on_the_cpu(solver, precision):
+    settings = {"accelerator": "cuda", "devices": 1, "precision": precision, "max_epochs": 12}
+    lagrangian, post = train(Scorer(mlp()), lagrangian=dr.Lagrangian(solver, every=3), **settings)
+    assert torch.equal(post.models["varbin"](X.cuda()).cpu(), post.models["varbin"](X))
+    lagrangian.ensemble.members.cpu()
+    assert_fair_and_useful(lagrangian, chance(lagrangian.ensemble, X))
+
+
+@needs_cuda
+def test_metrics_on_a_gpu():
+    on_cpu, on_gpu = (dr.Violation(dr.Problem(dr.equalized_odds())).to(device) for device in ("cpu", "cuda"))
+    assert on_gpu(X[:, 0].cuda(), Y.cuda(), GROUP.cuda()).item() == on_cpu(X[:, 0], Y, GROUP).item()

@@ -1,0 +1,182 @@
+"""The callbacks among the rest of Lightning: loggers, checkpoints, precision and stopping."""
+
+import csv
+
+import lightning as L
+import pytest
+import torch
+from helpers import trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
+from torch import nn
+from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, loader, mlp, train
+
+import derand_torch as dr
+from derand_torch.training import candidates
+
+SOLVERS = pytest.mark.parametrize("solver", ["lp", "proxy"])
+
+
+@SOLVERS
+def test_accumulated_batches_act_as_one_large_one(solver):
+    runs = []
+    for size in (200, 50):
+        torch.manual_seed(0)
+        runs.append(dr.Lagrangian(solver, every=3))
+        train(Scorer(), loader(batch_size=size), lagrangian=runs[-1], accumulate_grad_batches=200 // size)
+    assert [entry["step"] for entry in runs[1].history] == list(range(3, 25, 3))
+    assert torch.allclose(runs[0].multipliers, runs[1].multipliers, atol=1e-3)
+    assert torch.allclose(chance(runs[0].ensemble, X), chance(runs[1].ensemble, X), atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+def test_precision(precision):
+    module = Scorer(mlp(), step=lambda self, batch: self.problem(self(batch[0]).float(), *batch[1:]))
+    assert_fair_and_useful(train(module, precision=precision)[0])
+
+
+def test_csv_logger(tmp_path):
+    logger = CSVLogger(tmp_path)
+    lagrangian, _ = train(Scorer(), logger=logger)
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        assert [{k: float(v) for k, v in row.items()} for row in csv.DictReader(file)] == lagrangian.history
+    assert set(lagrangian.history[0]) == {"step", "snapshot/objective", "snapshot/violation", "multiplier/0"}
+
+
+def test_mlflow_logger(tmp_path):
+    logger = MLFlowLogger(tracking_uri=f"sqlite:///{tmp_path}/mlflow.db", artifact_location=str(tmp_path))
+    lagrangian, _ = train(Scorer(), logger=logger, max_epochs=3)
+    curve = logger.experiment.get_metric_history(logger.run_id, "snapshot/violation")
+    assert [(m.step, m.value) for m in curve] == [
+        (h["step"], h["snapshot/violation"]) for h in lagrangian.history
+    ]
+    assert logger.experiment.get_run(logger.run_id).info.status == "FINISHED"
+
+
+def _run(callbacks, seed=0, **settings):
+    L.seed_everything(seed, verbose=False)
+    module = Scorer(nn.Sequential(nn.Dropout(0.1), mlp()))
+    trainer(*callbacks, max_epochs=4, **settings).fit(module, loader(shuffle=True))
+    return module
+
+
+def test_the_same_seed_gives_the_same_run_with_the_callbacks_in_either_order():
+    pairs = [(dr.Lagrangian(every=4), dr.Derandomize()) for _ in range(3)]
+    _run(pairs[0]), _run(pairs[1][::-1]), _run(pairs[2], seed=1)
+    assert pairs[0][0].history == pairs[1][0].history != pairs[2][0].history
+    assert torch.equal(pairs[0][1].models["varbin"](X), pairs[1][1].models["varbin"](X))
+
+
+def test_without_constraints_their_training_is_left_exactly_as_it_was():
+    def step(self, batch):
+        scores = self(batch[0])
+        return self.problem(scores, batch[1], loss=(scores[:, 0] - batch[1]).square().mean())
+
+    weights = []
+    for callbacks in ([], [dr.Lagrangian()]):
+        torch.manual_seed(0)
+        module = Scorer(nn.Sequential(nn.Dropout(0.1), mlp()), dr.Problem(), step)
+        trainer(*callbacks, max_epochs=2).fit(module, loader(shuffle=True))
+        weights.append(nn.utils.parameters_to_vector(module.parameters()))
+    assert torch.equal(*weights)
+
+
+def test_early_stopping_sees_the_plain_loss_and_still_ends_with_a_model():
+    class Stopping(Scorer):
+        def validation_step(self, batch, _):
+            self.log("val_loss", self.training_step(batch, 0))
+
+    module, stop = Stopping(), EarlyStopping("val_loss", min_delta=10, patience=25)
+    lagrangian, post = train(
+        module, loader(), loader(), lagrangian=dr.Lagrangian(), callbacks=[stop], max_epochs=999
+    )
+    assert module.trainer.current_epoch == 26
+    plain = nn.functional.binary_cross_entropy_with_logits(module(X)[:, 0], Y.float())
+    assert module.trainer.callback_metrics["val_loss"] == pytest.approx(plain.item(), rel=1e-5)
+    assert_fair_and_useful(lagrangian)
+    assert "varbin" in post.models
+
+
+@SOLVERS
+@pytest.mark.parametrize("epoch", [3, 7], ids=["midway", "last step"])
+def test_resuming_gives_exactly_the_same_model(solver, epoch, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, every_n_epochs=4)
+    settings = {
+        "lagrangian": dr.Lagrangian(solver, every=5),
+        "callbacks": [saver],
+        "enable_checkpointing": True,
+    }
+    whole, first = train(Scorer(mlp()), loader(), **settings)
+    resumed, second = dr.Lagrangian(solver, every=5), dr.Derandomize()
+    runner = trainer(second, resumed, max_epochs=8)
+    runner.fit(Scorer(mlp()), loader(), ckpt_path=tmp_path / f"epoch={epoch}.ckpt", weights_only=True)
+    assert resumed.history == whole.history
+    assert torch.equal(resumed.ensemble.weights, whole.ensemble.weights)
+    assert torch.equal(second.models["varbin"](X), first.models["varbin"](X))
+
+
+@pytest.mark.parametrize(("solver", "slack"), [("proxy", 0.03), ("lp", 0.1)])
+def test_a_checkpoint_of_another_solver_or_problem_is_refused(solver, slack, tmp_path):
+    module = Scorer()
+    train(module, max_epochs=1)
+    module.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    other = Scorer(problem=dr.Problem(dr.demographic_parity(slack)))
+    with pytest.raises(dr.DerandError, match="another solver"):
+        trainer(dr.Lagrangian(solver), max_epochs=2).fit(other, loader(), ckpt_path=path)
+
+
+def test_snapshots_are_bounded():
+    held = []
+
+    class Watch(L.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            held.append(len(trainer.callbacks[0].state_dict()["snapshots"]["networks"]))
+
+    lagrangian, _ = train(
+        Scorer(mlp()), lagrangian=dr.Lagrangian(every=1, max_snapshots=5), callbacks=[Watch()]
+    )
+    assert (len(lagrangian.history), max(held)) == (48, 5)
+    assert_fair_and_useful(lagrangian)
+
+
+def test_only_the_networks_that_the_mixture_needs_are_counted_again(monkeypatch):
+    counted, count_members = [], candidates.count_members
+
+    def counting(members, *args):
+        counted.append(len(members.bank.networks))
+        return count_members(members, *args)
+
+    monkeypatch.setattr(candidates, "count_members", counting)
+    lagrangian, _ = train(Scorer(mlp()), lagrangian=dr.Lagrangian(every=2))
+    assert 0 < sum(counted) <= 5 < 24 <= len(lagrangian.ensemble.pool.members.bank.networks)
+    assert_fair_and_useful(lagrangian)
+
+
+def test_divergence_is_named():
+    module = Scorer(
+        problem=dr.Problem(objective=dr.squared_error()), optimizer=lambda p: torch.optim.SGD(p, 1e6)
+    )
+    with pytest.raises(dr.DerandError, match=r"diverged: by step \d+.*learning rate"):
+        train(module, loader(X, X[:, 0], GROUP))
+
+
+def test_multipliers_end_with_training():
+    module = Scorer()
+    train(module, max_epochs=1)
+    with pytest.warns(dr.DerandWarning, match="no effect"):
+        module.problem(module(X), Y, GROUP)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"solver": "proxi"}, "Did you mean 'proxy'"),
+        ({"every": 0}, "every must"),
+        ({"max_rows": 1.5}, "max_rows must"),
+        ({"step_size": -1}, "step_size must"),
+        ({"confidence": 95}, "confidence must"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(dr.DerandError, match=message):
+        dr.Lagrangian(**settings)
