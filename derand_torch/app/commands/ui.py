@@ -1,24 +1,28 @@
 """`derand ui`: the MLflow dashboard on this project's store, for this machine only."""
 
 import argparse
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 from derand_torch.app.commands.compare import require_store
+from derand_torch.app.report.dashboard import VIEW_TAG, results_page
 from derand_torch.app.store import STORE, tracking_uri
 from derand_torch.errors import DerandError
 
 _HOST = "127.0.0.1"
 _SECONDS_TO_STOP = 10
 _QUIET = {
-    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # it would start a dozen more processes
     "MLFLOW_LOGGING_LEVEL": "ERROR",
-}  # jobs add 14 processes
+    "PYTHONWARNINGS": "ignore",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Starting the dashboard on {tracking_uri(shown=True)}", flush=True)
     server = _start(port)
     try:
-        while server.poll() is None and not _listening(port):
+        while server.poll() is None and (links := _links(port)) is None:
             time.sleep(0.2)
         if server.poll() is None:
-            print(f"Open http://{_HOST}:{port} and press Ctrl-C here to stop.", flush=True)
+            print(f"{links}\nPress Ctrl-C to stop.", flush=True)
         raise DerandError(f"The MLflow server stopped with code {server.wait()}. Its messages above say why.")
     except KeyboardInterrupt:
         pass  # the usual way to end
@@ -68,7 +72,8 @@ def _start(port: int) -> subprocess.Popen:
         "MLFLOW_BACKEND_STORE_URI": tracking_uri()
     }  # on the command line, others could read its password
     # MLflow serves from a child process. In a session of their own, one signal ends both.
-    return subprocess.Popen(command, env=_QUIET | dict(os.environ) | store, start_new_session=True)
+    environment = _QUIET | dict(os.environ) | store
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment, start_new_session=True)
 
 
 def _stop(server: subprocess.Popen) -> None:
@@ -91,6 +96,17 @@ def _require_free(port: int) -> None:
         raise DerandError(f"Port {port} is taken or not allowed. Choose another with --port.") from error
 
 
-def _listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0
+def _links(port: int) -> str | None:
+    """A line for each of our latest experiments, or None while the server is still starting."""
+    try:
+        with closing(HTTPConnection(_HOST, port, timeout=30)) as connection:
+            connection.request("GET", "/api/2.0/mlflow/experiments/search?max_results=20")
+            experiments = json.load(connection.getresponse()).get("experiments", [])
+    except OSError:
+        return None
+    address = f"http://{_HOST}:{port}"
+    ours = [each for each in experiments if any(tag["key"] == VIEW_TAG for tag in each.get("tags", []))]
+    return (
+        "\n".join(f"{each['name']}: {address}{results_page(each['experiment_id'])}" for each in ours)
+        or address
+    )

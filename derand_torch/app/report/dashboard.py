@@ -1,0 +1,21 @@
+"""Makes MLflow's dashboard open on a table of results. Left alone, it opens on a page about LLM traces."""
+
+import json
+
+_VIEW = "derand"
+_COLUMNS = [
+    *(f"metrics.`test/{name}`" for name in ("objective", "violation", "drift", "orderliness")),
+    *(f"params.`{name}`" for name in ("strategy", "seed")),
+    "tags.`constraints`",
+]
+VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
+EXPERIMENT_TAGS = {
+    "mlflow.experimentKind": "custom_model_development",
+    VIEW_TAG: json.dumps(
+        {"name": "Results", "createdAt": 0, "state": json.dumps({"selectedColumns": _COLUMNS})}
+    ),
+}
+
+
+def results_page(experiment_id: str) -> str:
+    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
