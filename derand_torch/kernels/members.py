@@ -93,7 +93,7 @@ class NetworkBank(Part, tag="network_bank"):
         return scores_of(network, inputs, self.width, self.entry, dtype).double()
 
     def subset(self, networks: Tensor) -> "NetworkBank":
-        return NetworkBank(**self.fields() | {"networks": [self.networks[i] for i in networks.tolist()]})
+        return self.replace(networks=[self.networks[index] for index in networks.tolist()])
 
 
 def scores_of(network: nn.Module, inputs: Inputs, width: int, entry: Entry, dtype: torch.dtype) -> Tensor:
@@ -178,7 +178,7 @@ class Members(Part, tag="members"):
         chosen = chosen.to(self.source.device)
         networks, source = self.source[chosen].unique(return_inverse=True)
         bank = self.bank.subset(networks)
-        return Members(**self.fields() | {"bank": bank, "source": source, "offsets": self.offsets[chosen]})
+        return self.replace(bank=bank, source=source, offsets=self.offsets[chosen])
 
     def view(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> View:
         if self.reads is not None:

@@ -33,6 +33,9 @@ class Part(nn.Module):
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._field_names}
 
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**self.fields() | changes)
+
     def train(self, mode: bool = True) -> Self:
         """Stay in evaluation mode: dropout or batch statistics would make answers vary."""
         return super().train(False)
