@@ -13,7 +13,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from derand_torch.app.settings import OUTPUTS, Config
+from derand_torch.app.settings import OUTPUTS
+from derand_torch.app.setup import Setup
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.export import store
 
@@ -21,13 +22,14 @@ _TRAINING_SETTINGS = ("seed", "model", "batch_size", "trainer")
 _TRAINING_CODE = ("kernels", "rates", "solvers", "training", "app/fitting.py", "app/tasks.py")
 
 
-def cached(config: Config, about: Any, train: Callable[[Path], Any], *, leads: bool) -> Any:
-    """What `train(checkpoint)` returns, or returned before for the same `about` and training settings.
+def cached(setup: Setup, about: Any, train: Callable[[Setup, Path], Any], *, writes: bool) -> Any:
+    """What `train(setup, checkpoint)` returns, or returned before for the same data, settings and `about`.
 
-    Only the process that `leads` a distributed run writes. Its lock makes the jobs of a parallel sweep wait
+    Only one process of a distributed run `writes`. Its lock makes the jobs of a parallel sweep wait
     for one training instead of repeating it.
     """
-    described = [about, {key: config[key] for key in _TRAINING_SETTINGS}, _code()]
+    config = setup.config
+    described = [about, setup.dataset.digest, {key: config[key] for key in _TRAINING_SETTINGS}, _code()]
     entry = (
         OUTPUTS / "cache" / hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:24]
     )
@@ -35,12 +37,12 @@ def cached(config: Config, about: Any, train: Callable[[Path], Any], *, leads: b
     entry.parent.mkdir(parents=True, exist_ok=True)
     # The machines of one run need not share a disk, and all must train or none.
     reusable = config["cache"] and config["trainer"].get("num_nodes", 1) == 1
-    with FileLock(entry.with_suffix(".lock")) if leads else nullcontext():
+    with FileLock(entry.with_suffix(".lock")) if writes else nullcontext():
         if reusable and entry.exists():
             with suppress(DerandError):  # a damaged entry is trained again
                 return store.read(entry)
-        result = train(checkpoint)
-        if leads:
+        result = train(setup, checkpoint)
+        if writes:
             try:
                 if reusable:
                     store.write(entry, result, overwrite=True)

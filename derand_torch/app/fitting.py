@@ -13,9 +13,7 @@ from torch import nn
 
 from derand_torch.app.checkpoints import checkpointing
 from derand_torch.app.console import ProgressBar
-from derand_torch.app.settings import Config
-from derand_torch.app.tasks import Task
-from derand_torch.data.prepare import Dataset
+from derand_torch.app.setup import Setup
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.kernels.members import Members
 from derand_torch.rates.problem import Problem
@@ -23,7 +21,7 @@ from derand_torch.rates.program import Program
 from derand_torch.solvers.column_generation import rounds
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.mixing import best_mixture
-from derand_torch.solvers.rows import Rows, count_members
+from derand_torch.solvers.rows import count_members
 from derand_torch.solvers.thresholds import search_thresholds
 from derand_torch.training.lagrangian import Lagrangian
 from derand_torch.training.loader import TensorBatches
@@ -54,52 +52,43 @@ class Trained:
         return Trained(**tree | {"pool": Pool(**tree["pool"])})
 
 
-def train(config: Config, dataset: Dataset, program: Program, rows: Rows, checkpoint: Path) -> Trained:
+def train(setup: Setup, checkpoint: Path) -> Trained:
+    config, program = setup.config, setup.program
     if config["model"]["name"] == "thresholds":
-        return _mix_thresholds(config, dataset, program, rows)
+        return _mix_thresholds(setup, program)
     solver = dict(config["solver"])
     if solver["name"] == "lp" and not len(program.goal):  # a custom task whose objective is a class mean
         solver = {"name": "frank_wolfe"}
     steps = _PROXY_STEPS if solver["name"] == "proxy" else _STEPS_PER_ROUND * rounds(program)
     lagrangian = Lagrangian(solver.pop("name"), **solver)
-    ensemble = _fit(
-        config, dataset, program.problem, program.output.width, lagrangian, steps, checkpoint, "Training"
-    )
+    ensemble = _fit(setup, program.problem, lagrangian, steps, checkpoint, "Training")
     assert ensemble.pool is not None and ensemble.chosen is not None
     pool = Pool(ensemble.pool.members.cpu(), ensemble.pool.terms, ensemble.pool.trained)
     weights = ensemble.weights.new_zeros(len(pool.terms)).index_copy(0, ensemble.chosen, ensemble.weights)
     return Trained(pool, weights, lagrangian.history)
 
 
-def train_unconstrained(
-    config: Config, dataset: Dataset, task: Task, rows: Rows, checkpoint: Path
-) -> Members:
+def train_unconstrained(setup: Setup, checkpoint: Path) -> Members:
     """The same model trained for accuracy alone, as one member."""
-    problem, width = task.unconstrained(), task.width(dataset)
-    if config["model"]["name"] == "thresholds":
-        program = Program.of(problem, width, rows.labels)
-        return _mix_thresholds(config, dataset, program, rows).pool.members.subset(torch.tensor([0]))
+    problem, rows = setup.task.unconstrained(), setup.rows["train"]
+    if setup.config["model"]["name"] == "thresholds":
+        program = Program.of(problem, 1, rows.labels)
+        return _mix_thresholds(setup, program).pool.members.subset(torch.tensor([0]))
     last_only = Lagrangian("lp", every=2**31)
-    pool = _fit(config, dataset, problem, width, last_only, 60, checkpoint, "Reference").pool
+    pool = _fit(setup, problem, last_only, 60, checkpoint, "Reference").pool
     assert pool is not None
     member = pool.members.subset(pool.trained.nonzero()[0]).cpu()
     sample = rows.thinned(_FULL_BATCH_ROWS * 10)
     scores = sample.each(lambda inputs, _: member.bank(member.view(inputs))[:, 0])
-    member.offsets = task.calibration(scores, sample.labels, dataset)[None]
+    member.offsets = setup.task.calibration(scores, sample.labels, setup.dataset)[None]
     return member
 
 
 def _fit(
-    config: Config,
-    dataset: Dataset,
-    problem: Problem,
-    width: int,
-    lagrangian: Lagrangian,
-    steps: int,
-    checkpoint: Path,
-    title: str,
+    setup: Setup, problem: Problem, lagrangian: Lagrangian, steps: int, checkpoint: Path, title: str
 ) -> Ensemble:
-    split, settings, model = dataset.splits["train"], dict(config["trainer"]), dict(config["model"])
+    config = setup.config
+    split, settings, model = setup.dataset.splits["train"], dict(config["trainer"]), dict(config["model"])
     batch_size = config["batch_size"]
     if batch_size is None and len(split.y) > _FULL_BATCH_ROWS:
         batch_size = _BATCH_SIZE
@@ -118,7 +107,7 @@ def _fit(
         steps = max(steps * _MINIBATCH_FACTOR, per_pass)
 
     torch.manual_seed(config["seed"])
-    module = _MODULES[model.pop("name")](problem, split.x, width, **model)
+    module = _MODULES[model.pop("name")](problem, split.x, setup.program.output.width, **model)
     saver, plugin = checkpointing(checkpoint, config["checkpoint_seconds"])
     bar = [ProgressBar(title)] if settings.pop("enable_progress_bar", True) else []
     try:
@@ -144,8 +133,9 @@ def _fit(
     return lagrangian.ensemble
 
 
-def _mix_thresholds(config: Config, dataset: Dataset, program: Program, rows: Rows) -> Trained:
+def _mix_thresholds(setup: Setup, program: Program) -> Trained:
     """Thresholds on one feature are linear members, so they go the same way as trained ones."""
+    config, dataset, rows = setup.config, setup.dataset, setup.rows["train"]
     schema, score, x = dataset.schema, config["model"]["score"], dataset.splits["train"].x
     numbers = {name.casefold(): name for name, kind in schema.input_types.items() if kind == "number"}
     if (name := numbers.get(str(score).casefold())) not in schema.feature_names:

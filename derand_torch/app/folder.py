@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from derand_torch.app.outcome import Outcome
 from derand_torch.app.report import write_report
-from derand_torch.app.settings import OUTPUTS, Config
+from derand_torch.app.settings import OUTPUTS
 from derand_torch.data.prepare import Dataset
 from derand_torch.errors import DerandError
 from derand_torch.export.saving import save
@@ -65,7 +65,7 @@ def write_models(out: Path, models: dict[str, Deterministic], dataset: Dataset, 
         save(model, out / "models" / name, schema=dataset.schema, problem=problem, strategy=name)
 
 
-def write_evidence(out: Path, outcome: Outcome, config: Config) -> None:
+def write_evidence(out: Path, outcome: Outcome) -> None:
     outcome.results.to_csv(out / "results.csv", index=False)
     if len(outcome.frontier):
         outcome.frontier.to_csv(out / "frontier.csv", index=False)
@@ -77,5 +77,5 @@ def write_evidence(out: Path, outcome: Outcome, config: Config) -> None:
     table.to_csv(out / "splits.csv", index=False)
     text = json.dumps(outcome.certificate.to_json(), indent=1, ensure_ascii=False, allow_nan=False)
     (out / "certificate.json").write_text(text + "\n", encoding="utf-8")
-    OmegaConf.save(config, out / "config.yaml")
+    OmegaConf.save(outcome.config, out / "config.yaml")
     write_report(outcome, out)

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 import pandas as pd
 from torch import Tensor
 
-from derand_torch.app.settings import Config
-from derand_torch.app.tasks import Task
-from derand_torch.data.prepare import Dataset
+from derand_torch.app.setup import Setup
 from derand_torch.guarantees.certificate import Certificate
 from derand_torch.kernels.deterministic import Deterministic
-from derand_torch.rates.program import Figures, Program
+from derand_torch.rates.program import Figures
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
-from derand_torch.solvers.rows import Rows
 
 _OBJECTIVE_NAMES = {
     "error()": "error",
@@ -25,14 +22,9 @@ _OBJECTIVE_NAMES = {
 }
 
 
-@dataclass
-class Outcome:
+@dataclass(frozen=True)
+class Outcome(Setup):
     name: str
-    config: Config
-    task: Task
-    dataset: Dataset
-    program: Program
-    rows: dict[str, Rows]  # by split
     ensemble: Ensemble
     unconstrained: Deterministic
     models: dict[str, Deterministic]  # by strategy

@@ -43,7 +43,12 @@ def build_task(config: Config) -> Task:
     ):
         if not isinstance(value, int | float):
             raise DerandError(f"{key} must be a number, not {value!r}.")
-    return _build(config["task"])
+    task = _build(config["task"])
+    if config["frontier"]["at"] is not None and not task.frontier_slacks():
+        raise DerandError(
+            f"task={task.name} has no constraints, so it has no frontier. Leave frontier.at out."
+        )
+    return task
 
 
 def build_strategies(config: Config) -> dict[str, Strategy]:
@@ -85,8 +90,8 @@ def build_dataset(config: Config, task: Task) -> Dataset:
     )
     if (dataset.schema.kind == "regression") != task.is_regression():
         raise DerandError(
-            f"The target {source.target!r} is read as {dataset.schema.kind}, which task={task.name} does not fit. "
-            "For a quantity use task=histogram_matching, or task=custom with task.objective='squared_error()'; "
-            "for classes set dataset.kind=multiclass."
+            f"The target {source.target!r} is read as {dataset.schema.kind}, which task={task.name} does not "
+            "fit. For a quantity use task=histogram_matching, or task=custom with "
+            "task.objective='squared_error()'. For classes set dataset.kind=multiclass."
         )
     return dataset

@@ -15,9 +15,9 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
+from derand_torch.app.report.dashboard import EXPERIMENT_TAGS
 from derand_torch.app.store import STORE, tracking_uri
 from derand_torch.errors import DerandError
-from derand_torch.export.mlflow_model import log_mlflow_model
 
 if TYPE_CHECKING:
     from derand_torch.app.outcome import Outcome
@@ -38,9 +38,8 @@ def reaching(consequence: str) -> Iterator[None]:
 
 
 def connect() -> MlflowClient:
-    os.environ.setdefault(
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2"
-    )  # the default waits minutes for a dead server
+    # By default MLflow waits minutes for a dead server.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     if os.environ.get("MLFLOW_TRACKING_URI") and not tracking_uri().startswith("sqlite"):
         return MlflowClient(tracking_uri())
     with _lock():  # two processes that create the database at once both crash
@@ -68,9 +67,11 @@ class Run:
             with suppress(Exception):  # the store may be what failed, and that error is the one to show
                 self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
 
-    def finish(self, outcome: "Outcome", out: Path) -> None:
+    def finish(self, outcome: "Outcome", out: Path, tags: dict[str, str]) -> None:
+        from derand_torch.export.mlflow_model import log_mlflow_model  # reading runs back needs no torch
+
         with reaching(f"The models and results are safe in {out}."):
-            self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out))
+            self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out) | tags)
             data = outcome.dataset
             source = Dataset(data.name, data.digest[:32], "local", "{}", profile=_profile(outcome))
             self.client.log_inputs(
@@ -85,7 +86,7 @@ class Run:
         if (found := self.client.get_experiment_by_name(name)) is None:
             with suppress(MlflowException):  # a parallel job may have created it just now
                 return self.client.create_experiment(
-                    name, (STORE / "artifacts").resolve().as_uri() if local else None
+                    name, (STORE / "artifacts").resolve().as_uri() if local else None, EXPERIMENT_TAGS
                 )
             found = self.client.get_experiment_by_name(name)
         if found is None or found.lifecycle_stage != "active":

@@ -39,8 +39,8 @@ class FrankWolfe(Solver):
         objective = program.problem.objective
         if not isinstance(objective, ClassMean) or len(program.limits) or program.output.kind == "regression":
             raise DerandError(
-                "The frank_wolfe solver maximises gmean(), hmean(), qmean() or worst_class() of a classifier, "
-                "without constraints. Use the solver 'lp' for anything else."
+                "The frank_wolfe solver maximises gmean(), hmean(), qmean() or worst_class() of a "
+                "classifier, without constraints. Use the solver 'lp' for anything else."
             )
         self.mean = objective.name
 

@@ -70,15 +70,13 @@ class Auto(Strategy):
             neighbours = Neighbours(rows, ensemble.members.grid.width)
             chosen = max(finalists, key=lambda candidate: neighbours.orderliness(candidate.model))
             passing = sum(candidate.violation <= 0 for candidate in tried)
+            reason = f"{passing} of {len(tried)} candidates met the constraints, and "
             if not passing:
-                reason = f"none of {len(tried)} candidates met the constraints, and it came closest"
+                reason += "it came closest"
             elif least[1] > good_loss:
-                reason = f"it has the best objective of the {passing} of {len(tried)} candidates that met the constraints"
+                reason += "it has the best objective of those"
             else:
-                reason = (
-                    f"{passing} of {len(tried)} candidates met the constraints, {len(finalists)} of them kept the "
-                    f"objective within {self.tolerance:g}, and it is the most orderly of those"
-                )
+                reason += f"it is the most orderly of the {len(finalists)} that also kept the objective"
         chosen.model.origin = {"chose": chosen.name, "note": f"chose {chosen.name}: {reason}"}
         return chosen.model
 

@@ -14,8 +14,6 @@ from derand_torch.strategies.base import Evidence, Strategy, generator, weights_
 from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import Space, fit_clusters
 
-_NOISE_PRICE = 0.3  # below 1, so that the fitted rows' own rates stay very close
-
 
 @dataclass(frozen=True, kw_only=True)
 class Balanced(Strategy):
@@ -73,7 +71,7 @@ def _assign(program: Program, terms: Tensor, noise: Tensor, weights: Tensor, str
     errors = terms - (terms * weights[:, None]).sum(1, keepdim=True)
     by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
     effects = torch.cat([errors, program.goal(errors)], dim=2)[:, by_weight]
-    finalists = by_weight[cancelling_choices(effects, _NOISE_PRICE * noise[:, by_weight])]
+    finalists = by_weight[cancelling_choices(effects, noise[:, by_weight])]
     if not strict:
         return finalists[0]
     totals = torch.zeros(len(finalists), terms.shape[2], dtype=torch.float64)

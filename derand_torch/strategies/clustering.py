@@ -64,7 +64,7 @@ def hyperplanes(space: Space, count: int, generator: torch.Generator) -> Tree:
 
 
 def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
-    """Each level splits every node in two, along a direction in which rows spread widely within their nodes."""
+    """Each level splits every node in two, along a direction of wide spread within the nodes."""
     x, node = space.x, torch.zeros(len(space.x), dtype=torch.long, device=space.x.device)
     weights, cuts = [], [x.new_zeros(1).double()]
     for depth, weight in enumerate(space.random_directions(_depth(count), generator)):

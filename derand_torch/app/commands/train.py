@@ -57,5 +57,5 @@ def job(composed: DictConfig) -> None:
 def _one_line(error: Exception) -> str:
     if match := re.search(r"Could not override '(\w+)\.(\S+)'\.", str(error)):
         group, key = match.groups()
-        return f"The chosen {group} has no setting {key!r}. Choose one that has, or see its settings with --cfg job."
+        return f"The chosen {group} has no setting {key!r}. See its settings with --cfg job."
     return " ".join(str(error).split())

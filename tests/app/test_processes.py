@@ -1,0 +1,118 @@
+"""Runs that are killed, interrupted, cut off from their store, or spread over processes."""
+
+import errno
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+
+import derand_torch as dr
+
+LONG = ["strategy=varbin", "trainer.max_steps=900", "batch_size=128", "checkpoint_seconds=0.1"]
+
+
+def wait_for_checkpoint(process, project):
+    while not list(project.glob("outputs/cache/*.ckpt")):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "KILLED")])
+def test_a_stopped_run_is_unfinished_and_resumes_to_the_same_result(
+    derand, start, table, runs, project, stop, status
+):
+    process = start("train", *table, *LONG, "out=resumed")
+    wait_for_checkpoint(process, project)
+    process.send_signal(stop)
+    assert "Traceback" not in process.communicate()[0]
+    assert process.returncode != 0
+    assert [run.info.status for run in runs()] == [status]
+    assert not (project / "resumed").exists()
+
+    code, out, _ = derand("train", *table, *LONG, "out=resumed")
+    assert code == 0 and "Resuming" in out
+    assert derand("train", *table, *LONG[:-1], "out=whole", "cache=false")[0] == 0
+    assert (project / "resumed" / "results.csv").read_text() == (
+        project / "whole" / "results.csv"
+    ).read_text()
+
+
+def test_a_server_that_is_down_is_named_before_training(derand, table, monkeypatch):
+    address = f"http://127.0.0.1:{free_port()}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    code, _, err = derand("train", *table)
+    assert code != 0 and err.count("\n") == 1 and address in err
+
+
+def test_a_store_that_breaks_during_the_run_keeps_the_model(derand, table, runs, project):
+    (project / "mlruns" / "artifacts").write_text("a file where the artifacts should go")
+    code, _, err = derand("train", *table, "strategy=varbin", "out=run")
+    assert code != 0 and "safe in run" in err
+    assert len(dr.load("run/models/varbin").predict(pd.read_csv("loans.csv"))) == 1800
+    assert [run.info.status for run in runs()] == ["FAILED"]
+
+
+def test_a_full_disk_is_named_and_keeps_the_model(derand, table, runs, monkeypatch):
+    def no_space(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pd.DataFrame, "to_csv", no_space)
+        code, _, err = derand("train", *table, "strategy=varbin", "out=run")
+    assert code != 0 and "No space left" in err and "models are safe" in err
+    assert dr.load("run/models/varbin").strategy == "varbin"
+    assert [run.info.status for run in runs()] == ["FAILED"]
+
+
+def test_two_processes_give_one_run_and_the_result_of_one(derand, start, table, runs, monkeypatch):
+    assert derand("train", *table, "strategy=varbin", "out=one")[0] == 0
+    for name, value in (("MASTER_ADDR", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo")):
+        monkeypatch.setenv(name, value)
+    process = start(
+        "train", *table, "strategy=varbin", "out=two", "trainer.strategy=ddp", "trainer.devices=2"
+    )
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert [run.info.status for run in runs()] == ["FINISHED"] * 2
+    one, two = (pd.read_csv(f"{out}/results.csv").query("method == 'stochastic'") for out in ("one", "two"))
+    assert two.violation.iloc[0] <= 0
+    assert two.objective.iloc[0] == pytest.approx(one.objective.iloc[0], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0]
+)
+def test_parallel_sweeps(start, table, runs, project, launcher):
+    if launcher[0] == "joblib":
+        shutil.rmtree(project / "mlruns")
+    process = start(
+        "train", "-m", *table, "strategy=hashing,varbin", f"hydra/launcher={launcher[0]}", *launcher[1:]
+    )
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert [run.info.status for run in runs()] == ["FINISHED"] * 2
+
+
+def test_help_imports_no_heavy_library():
+    check = (
+        "import sys, contextlib; from derand_torch.app.cli import main\n"
+        "for command in ([], ['predict'], ['audit'], ['export'], ['compare'], ['ui']):\n"
+        "    with contextlib.suppress(SystemExit): main([*command, '--help'])\n"
+        "sys.exit(sorted({'torch', 'lightning', 'mlflow', 'hydra', 'pandas'} & set(sys.modules)) or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "predict" in done.stdout

@@ -1,0 +1,96 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linprog
+
+import derand_torch as dr
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.program import Program
+from derand_torch.solvers.cuts import Cuts
+from derand_torch.solvers.mixing import best_mixture
+from derand_torch.solvers.thresholds import search_thresholds
+
+
+def random_members(seed, groups, members, rows=1500):
+    """Labels, and decisions `[rows, members]` of uneven accuracy and bias, with the two constants."""
+    random = torch.Generator().manual_seed(seed)
+    y, group = torch.randint(2, (rows,), generator=random), torch.arange(rows) % groups
+    bias = torch.randn(groups, members, generator=random)[group] / 2
+    decisions = (y[:, None] - 0.5 + bias + torch.randn(rows, members, generator=random) > 0).long()
+    decisions[:, 0], decisions[:, 1] = 0, 1
+    return Labels.of(y, group), decisions
+
+
+def least_error(labels, decisions, slack):
+    """Demographic parity as another program: every group's rate lies in [low, low + slack]."""
+    group, members = labels.attributes["group"], decisions.shape[1]
+    rates = np.stack([decisions[group == g].double().mean(0) for g in group.unique()])
+    ones = np.ones((len(rates), 1))
+    return linprog(
+        np.r_[(decisions != labels.y[:, None]).double().mean(0), 0],
+        A_ub=np.block([[rates, -ones], [-rates, ones]]),
+        b_ub=np.r_[np.full(len(rates), slack), np.zeros(len(rates))],
+        A_eq=[np.r_[np.ones(members), 0]],
+        b_eq=[1],
+    ).fun
+
+
+def solve(problem, labels, decisions):
+    program = Program.of(problem, 1, labels)
+    terms = program.terms(program.table(decisions, labels))
+    weights = best_mixture(program, terms)
+    return weights, program.figures(weights @ terms), program
+
+
+@pytest.mark.parametrize(("groups", "members"), [(2, 30), (5, 60), (30, 150)])
+def test_shrinking_finds_the_optimum_with_few_members(groups, members):
+    labels, decisions = random_members(groups, groups, members)
+    weights, figures, program = solve(dr.Problem(dr.demographic_parity(0.03)), labels, decisions)
+    assert figures.violation <= 0
+    assert figures.objective == pytest.approx(least_error(labels, decisions, 0.03), abs=2e-5)
+    assert (weights > 1e-9).sum() <= min(len(program.limits), groups) + 1
+
+
+def test_exact_parity_counts_as_met():
+    _, figures, _ = solve(dr.Problem(dr.equalized_odds(0)), *random_members(0, 3, 40))
+    assert figures.violation <= 0
+    assert figures.objective < 0.45
+
+
+def test_a_conflict_is_split_evenly_and_spares_the_other_constraints():
+    problem = dr.Problem(dr.positive_rate() >= 0.7, dr.positive_rate() <= 0.5, dr.equal_opportunity(0.01))
+    _, figures, _ = solve(problem, *random_members(1, 2, 30))
+    assert figures.excess[:2].tolist() == pytest.approx([0.1, 0.1], abs=1e-6)
+    assert figures.excess[2] <= 0
+
+
+def test_a_convex_objective_is_minimised_over_mixtures():
+    labels, decisions = random_members(2, 2, 10)
+    problem = dr.Problem(dr.error() <= 0.4, objective=dr.gap(dr.tpr()))
+    _, figures, _ = solve(problem, labels, decisions)
+    assert figures.objective == pytest.approx(0, abs=1e-7)
+    assert figures.violation <= 0
+
+
+def test_cuts_count_the_rows_above_each_edge():
+    random = torch.Generator().manual_seed(0)
+    scores, cell = torch.randn(300, generator=random).round(decimals=1), torch.arange(300) % 3
+    cuts = Cuts(scores, cell, 3, None)
+    assert not torch.isin(cuts.edges, scores.double()).any()
+    for edge, accepted in zip(cuts.edges, cuts.accepted, strict=True):
+        assert accepted.tolist() == [int((scores[cell == c] > edge).sum()) for c in range(3)]
+
+
+def test_the_threshold_search_matches_trying_every_pair():
+    random = torch.Generator().manual_seed(0)
+    group = torch.arange(400) % 2
+    scores = (torch.randint(8, (400,), generator=random) + 2 * group).double()
+    labels = Labels.of((scores + 3 * torch.randn(400, generator=random) > 5).long(), group)
+    program = Program.of(dr.Problem(dr.demographic_parity(0.01)), 1, labels)
+    _, terms = search_thresholds(program, scores, group, 2, labels)
+    pairs = torch.tensor(list(itertools.product(range(-1, 10), repeat=2))) + 0.5
+    every = (scores[:, None] > pairs.T[group]).long()
+    found = program.figures(best_mixture(program, terms) @ terms)
+    assert found.objective == pytest.approx(least_error(labels, every, 0.01), abs=2e-5)
