@@ -1,0 +1,89 @@
+"""Reruns Tables 4, 5 and 6 of Cotter, Narasimhan and Gupta (2019), and writes our figures beside theirs.
+
+Run it again to go on where it stopped. Every run is tracked in the MLflow experiment `reproduce`.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
+
+from reproduce_plan import DATASETS, TABLES, Job, plan
+
+from derand_torch.app import cli
+from derand_torch.errors import DerandError
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/reproduce", description=__doc__)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="the embedded datasets, one seed, and no paper's protocol")
+    add("--tables", type=int, nargs="+", choices=TABLES, default=list(TABLES))
+    add("--datasets", nargs="+", choices=DATASETS, metavar="NAME", help=f"of {', '.join(DATASETS)}")
+    add("--seeds", type=int, help="how many (default: 3, and 5 for Table 6)")
+    add(
+        "--protocol",
+        nargs="*",
+        choices=DATASETS,
+        metavar="NAME",
+        help="datasets to run under the paper's protocol too, with one seed (default: crime)",
+    )
+    add("--out", type=Path, default=Path("outputs/reproduce"), help="default: %(default)s")
+    arguments = parser.parse_args(argv)
+    if arguments.seeds is not None and arguments.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    if not any(plan(arguments)):
+        parser.error("none of these datasets is in these tables")
+    return arguments
+
+
+@cache
+def obstacle(dataset: str) -> str | None:
+    """Why a dataset cannot be had here. Asked once, so that offline only one download has to fail."""
+    from derand_torch.data.named import named_source
+    from derand_torch.data.prepare import prepare
+
+    try:
+        prepare(named_source(dataset), seed=0)
+    except DerandError as error:
+        print(f"Skipping {dataset}: {error}")
+        return str(error)
+    return None
+
+
+def train(job: Job) -> None:
+    job.out.mkdir(parents=True, exist_ok=True)
+    out = json.dumps(str(job.out), ensure_ascii=False)  # quoted, or Hydra would split it at a comma
+    place = [f"out={out}", "overwrite=true", "tracking.experiment=reproduce"]
+    with (job.out / "printed.txt").open("w", encoding="utf-8") as printed, redirect_stdout(printed):
+        if code := cli.main(["train", *job.overrides, *place]):
+            sys.exit(code)
+    job.receipt.write_text(" ".join(["derand train", *job.overrides]) + "\n", encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse(argv)
+    jobs, skipped = list(plan(arguments)), {}
+    for number, job in enumerate(jobs, 1):
+        position = f"[{number}/{len(jobs)}] {' '.join(job.overrides)}"
+        if job.receipt.exists():
+            print(f"{position}: finished before")
+        elif reason := obstacle(job.dataset):
+            skipped[job.dataset] = reason
+        else:
+            print(position, flush=True)
+            train(job)
+
+    from reproduce_page import page
+
+    path = arguments.out / "results.md"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page(jobs, skipped), encoding="utf-8")
+    print(f"Tables: {path}")
+
+
+if __name__ == "__main__":
+    main()

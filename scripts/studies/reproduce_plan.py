@@ -1,0 +1,65 @@
+"""Which runs make up Tables 4, 5 and 6 of Cotter, Narasimhan and Gupta (2019)."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Table:
+    number: int
+    title: str
+    task: str
+    datasets: tuple[str, ...]
+    seeds: int
+    vote: str  # the paper's name for `threshold`
+    plot: str
+
+
+_WITH_GROUPS = ("crime", "compas", "law_school", "adult", "wiki_toxicity")
+TABLES = {
+    4: Table(4, "ROC matching", "roc_matching", _WITH_GROUPS, 3, "Majority", "roc"),
+    5: Table(5, "Histogram matching", "histogram_matching", _WITH_GROUPS, 3, "Average", "histogram"),
+    6: Table(6, "Multiclass G-mean", "gmean", ("abalone",), 5, "Threshold", "classes"),
+}
+DATASETS = (*_WITH_GROUPS, "abalone")
+EMBEDDED = ("adult", "abalone")
+
+
+@dataclass(frozen=True)
+class Job:
+    table: Table
+    dataset: str
+    seed: int
+    paper_protocol: bool
+    root: Path
+
+    @property
+    def out(self) -> Path:
+        protocol = "-paper" if self.paper_protocol else ""
+        return self.root / "runs" / f"{self.dataset}-{self.table.task}{protocol}-seed{self.seed}"
+
+    @property
+    def overrides(self) -> list[str]:
+        choices = [f"dataset={self.dataset}", f"task={self.table.task}", f"seed={self.seed}"]
+        return choices + (["+experiment=paper"] if self.paper_protocol else [])
+
+    @property
+    def receipt(self) -> Path:
+        """Written last, so a run that was killed while MLflow recorded it is done again."""
+        return self.out / "finished.txt"
+
+
+def plan(arguments: argparse.Namespace) -> Iterator[Job]:
+    """The default settings first, since the paper's protocol takes much longer."""
+    quick, tables = arguments.quick, [TABLES[number] for number in sorted(set(arguments.tables))]
+    wanted = arguments.datasets or (EMBEDDED if quick else DATASETS)
+    pairs = [(table, name) for table in tables for name in table.datasets if name in wanted]
+    for table, name in pairs:
+        for seed in range(arguments.seeds or (1 if quick else table.seeds)):
+            yield Job(table, name, seed, False, arguments.out)
+    with_protocol = ([] if quick else ["crime"]) if arguments.protocol is None else arguments.protocol
+    for table, name in pairs:
+        if name in with_protocol and table.task != "gmean":  # Frank-Wolfe is the paper's protocol there
+            yield Job(table, name, 0, True, arguments.out)
