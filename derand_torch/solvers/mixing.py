@@ -85,7 +85,8 @@ def shrink(terms: Tensor, goal: Pieces, limits: Pieces, owner: Tensor) -> Tensor
         if closest.slack <= _TOLERANCE or not at_fault.any():
             break
         free &= ~at_fault
-        room[free] = 0.0
+        # Each round builds on the last one's solution, so that must stay well inside what is now fixed.
+        room = torch.where(free, 0.0, torch.maximum(room, limits(closest.weights @ terms) + _MARGIN / 10))
     return mix(terms, goal, limits, room=room, elastic=torch.zeros_like(free)).weights
 
 

@@ -94,3 +94,18 @@ def test_the_threshold_search_matches_trying_every_pair():
     every = (scores[:, None] > pairs.T[group]).long()
     found = program.figures(best_mixture(program, terms) @ terms)
     assert found.objective == pytest.approx(least_error(labels, every, 0.01), abs=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_many_separate_conflicts_still_give_the_closest_model(seed):
+    """No mixture can give all groups these rates, so shrinking gives way on one after another."""
+    labels, decisions = random_members(seed, 12, 25)
+    wanted = [dr.tpr(group=g) >= 0.9 + g / 200 for g in range(12)] + [
+        dr.fpr(group=g) <= 0.1 for g in range(12)
+    ]
+    _, figures, program = solve(dr.Problem(wanted), labels, decisions)
+    excess = program.excess(program.terms(program.table(decisions, labels))).T.numpy()
+    least = linprog(
+        np.r_[np.zeros(25), 1], np.c_[excess, -np.ones(24)], np.zeros(24), [np.r_[np.ones(25), 0]], [1]
+    ).fun
+    assert 0 < figures.violation == pytest.approx(least, abs=1e-5)
