@@ -38,6 +38,8 @@ def evaluate(
     tables |= {
         (key, split): count_model(models[key], program, rows[split]) for key in models for split in rows
     }
+    # Snapshots that a search picked on the validation rows are not independent of them.
+    unseen = None if any(setup.config["search"].values()) else rows["val"]
     on_test = {key: tables[key, "test"] for key in models}
     return Outcome(
         **vars(setup),
@@ -50,7 +52,7 @@ def evaluate(
         frontier=_frontier(setup, trained.pool),
         history=trained.history,
         certificate=certify(
-            program, models, rows["test"], ensemble=ensemble, validation=rows["val"], tables=on_test
+            program, models, rows["test"], ensemble=ensemble, validation=unseen, tables=on_test
         ),
         notes=notes,
     )
