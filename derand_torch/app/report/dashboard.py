@@ -6,7 +6,7 @@ _VIEW = "derand"
 _COLUMNS = [
     *(f"metrics.`test/{name}`" for name in ("objective", "violation", "drift", "orderliness")),
     *(f"params.`{name}`" for name in ("strategy", "seed")),
-    "tags.`constraints`",
+    "metrics.`train/violation`",
 ]
 VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
 EXPERIMENT_TAGS = {

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -50,7 +51,7 @@ def histogram(outcome: Outcome) -> bytes:
             bins = sorted((*r.arguments, v) for r, v in shares.items() if bool(r.where) == of_group)
             starts, ends, heights = np.array(bins, float).T
             edges = target.low + np.append(starts, ends[-1]) * (target.high - target.low)
-            look = {"linewidth": 1.8} if of_group else {"fill": True, "alpha": 0.35}
+            look: Any = {"linewidth": 1.8} if of_group else {"fill": True, "alpha": 0.35}
             legend[name] = axes.stairs(np.nan_to_num(heights), edges, color=colour, **look)
         axes.set(title=f"{method}, {split} rows", xlabel=f"predicted {short(target.column, 22)}")
         axes.sharey(row[0])

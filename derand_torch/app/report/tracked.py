@@ -39,12 +39,12 @@ class Store:
         hint = nearest(sweep, known) or "Start one with `derand train -m seed=0,1,2`."
         raise DerandError(f"No finished run is in the sweep {sweep!r}. {hint}")
 
-    def _search(self, conditions: str, page: int = _PAGE) -> Iterator[Run]:
+    def _search(self, conditions: str, page: int | None = None) -> Iterator[Run]:
         search = partial(
             self._client.search_runs, self._experiments, _OURS + conditions, order_by=_NEWEST_FIRST
         )
         with reaching(_CONSEQUENCE):
-            yield from _pages(partial(search, max_results=page))
+            yield from _pages(partial(search, max_results=page or _PAGE))
 
 
 def matching(runs: list[Run], settings: dict[str, str]) -> list[Run]:

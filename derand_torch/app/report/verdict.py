@@ -64,6 +64,6 @@ def _remedy(outcome: Outcome) -> list[str]:
     if outcome.unmet("stochastic"):
         return []  # the run's notes say what to do then
     if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
-        return [f"These strategies meet them there: {', '.join(meeting)}."]
+        return [f"These strategies meet them on the training rows: {', '.join(meeting)}."]
     advice = "A larger slack leaves more room." if outcome.chosen == "auto" else "Try +strategy=auto."
-    return [f"The stochastic model meets them there, so they were lost in making it deterministic. {advice}"]
+    return [f"The stochastic model meets them on the training rows, and the strategy lost that. {advice}"]

@@ -1,0 +1,56 @@
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+STUDIES = Path(__file__).parents[2] / "scripts" / "studies"
+OUT = Path("outputs/reproduce")
+
+
+@pytest.fixture
+def reproduce(project, monkeypatch):
+    monkeypatch.syspath_prepend(STUDIES)
+    module = import_module("reproduce")
+    module.obstacle.cache_clear()
+    return module
+
+
+def test_it_writes_our_figures_beside_the_papers_and_resumes(reproduce, runs):
+    reproduce.main(["--quick", "--tables", "6"])
+    (first,) = runs()
+    reproduce.main(["--tables", "6", "--seeds", "2"])
+    assert [run.data.params["seed"] for run in runs()] == ["0", "1"]
+    assert runs()[0].info.run_id == first.info.run_id
+
+    page = (OUT / "results.md").read_text(encoding="utf-8")
+    results = pd.concat(map(pd.read_csv, OUT.glob("runs/*/results.csv"))).query("method == 'hashing'")
+    train, test = (results.loc[results["split"] == split, "objective"] for split in ("train", "test"))
+    ours = " | ".join(f"{seeds.mean():.3f} ± {seeds.std():.3f}" for seeds in (train, test))
+    assert f"| Hashing | {ours} | 0.264 | 0.293 |" in page
+    (plot,) = re.findall(r"!\[.*\]\((.*)\)", page)
+    assert (OUT / plot).is_file()
+
+
+def test_a_missing_dataset_is_skipped_with_its_reason(reproduce, runs, monkeypatch, capsys):
+    monkeypatch.delenv("DERAND_DATA_DIR", raising=False)
+    reproduce.main(["--datasets", "wiki_toxicity"])
+    assert capsys.readouterr().out.count("Skipping wiki_toxicity") == 1
+    page = (OUT / "results.md").read_text(encoding="utf-8")
+    assert page.count("Not run: wiki_toxicity is not downloaded") == 2
+    assert page.count("| Best iterate |") == 12  # the paper's rows are there all the same
+    assert not runs()
+
+
+def test_the_plans(reproduce):
+    full, quick = (list(reproduce.plan(reproduce.parse(arguments))) for arguments in ([], ["--quick"]))
+    assert len({job.out for job in full}) == len(full) == 2 * 5 * 3 + 5 + 2
+    assert [job.table.number for job in full if "+experiment=paper" in job.overrides] == [4, 5]
+    assert [(job.table.number, job.dataset) for job in quick] == [(4, "adult"), (5, "adult"), (6, "abalone")]
+
+
+@pytest.mark.parametrize("arguments", [["--seeds", "0"], ["--tables", "6", "--datasets", "adult"]])
+def test_an_empty_selection_is_refused(reproduce, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        reproduce.parse(arguments)
