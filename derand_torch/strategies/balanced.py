@@ -71,7 +71,7 @@ def _assign(program: Program, terms: Tensor, noise: Tensor, weights: Tensor, str
     errors = terms - (terms * weights[:, None]).sum(1, keepdim=True)
     by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
     effects = torch.cat([errors, program.goal(errors)], dim=2)[:, by_weight]
-    finalists = by_weight[cancelling_choices(effects, noise[:, by_weight])]
+    finalists = by_weight[cancelling_choices(effects, _steadied(noise, weights)[:, by_weight])]
     if not strict:
         return finalists[0]
     totals = torch.zeros(len(finalists), terms.shape[2], dtype=torch.float64)
@@ -79,3 +79,13 @@ def _assign(program: Program, terms: Tensor, noise: Tensor, weights: Tensor, str
         totals += options[chosen]
     violations = torch.cat([program.violation(some) for some in totals.split(64)])
     return finalists[violations.clamp(min=0).argmin()]
+
+
+def _steadied(noise: Tensor, weights: Tensor) -> Tensor:
+    """Pull each estimate halfway to its member's overall noise, shared out over the clusters.
+
+    A cluster holds few rows of a small group, and the search would seek out those that look quiet by chance.
+    """
+    of_cluster = noise @ weights
+    share = (of_cluster / of_cluster.sum().clamp(min=1e-300) + 1 / len(noise)) / 2
+    return (noise + share[:, None] * noise.sum(0)) / 2
