@@ -1,0 +1,197 @@
+"""Speed and scale as ratios. Times are CPU seconds, on one thread unless OMP_NUM_THREADS says otherwise."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from common import show, timed, trainer
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import derand_torch as dr
+
+DERAND = [sys.executable, "-m", "derand_torch"]
+
+
+def population(rows: int, features: int, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    random = torch.Generator().manual_seed(seed)
+    x, group = torch.randn(rows, features, generator=random), torch.randint(2, (rows,), generator=random)
+    x[:, 0] += group
+    return x, (x[:, :3].sum(1) + torch.randn(rows, generator=random) > 0.5).long(), group
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(100, 64), nn.ReLU(), nn.Linear(64, 1))
+
+
+def fit() -> None:
+    import benchmark_fit
+
+    benchmark_fit.run()
+
+
+def overhead() -> None:
+    class Scorer(L.LightningModule):
+        def __init__(self, problem: dr.Problem | None) -> None:
+            super().__init__()
+            self.network, self.problem = mlp(), problem
+
+        def training_step(self, batch: Any, _: int) -> Tensor:
+            x, y, group = batch
+            if self.problem is None:
+                return nn.functional.binary_cross_entropy_with_logits(self.network(x)[:, 0], y.float())
+            return self.problem(self.network(x), y, group)
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.Adam(self.parameters())
+
+    loader = DataLoader(TensorDataset(*population(15_000, 100)), batch_size=128, shuffle=True)
+    plain, constrained = np.min(
+        [
+            (
+                timed(lambda: trainer(max_epochs=30).fit(Scorer(None), loader))[0],
+                timed(
+                    lambda: trainer(dr.Lagrangian(), max_epochs=30).fit(
+                        Scorer(dr.Problem(dr.equalized_odds())), loader
+                    )
+                )[0],
+            )
+            for _ in range(3)
+        ],
+        axis=0,
+    ).tolist()
+    show(
+        "30 epochs of a minibatch MLP",
+        ["plain", "with the callback", "ratio"],
+        [(plain, constrained, constrained / plain)],
+    )
+
+
+def inference() -> None:
+    from fairlearn.reductions import EqualizedOdds, ExponentiatedGradient
+    from sklearn.linear_model import LogisticRegression
+
+    x, y, group = population(1_000_000, 100)
+    train = x[:10_000], y[:10_000], group[:10_000]
+    torch.manual_seed(0)
+
+    def models(members: list[nn.Module], **strategies: Any) -> dict[str, Any]:
+        return dr.Derandomize(**strategies).fit(
+            members, [1.0] * 5, *train, problem=dr.Problem(dr.equalized_odds())
+        )
+
+    weight, linear = torch.randn(100, 5), [nn.Linear(100, 1) for _ in range(5)]
+    product = timed(lambda: x @ weight, 5)[0]
+    strategies = {"varbin": dr.VarBin(), "hashing": dr.Hashing(), "balanced": dr.Balanced()}
+    strategies |= {
+        f"balanced, {name}": dr.Balanced(clustering=name)
+        for name in ("tree", "kmeans")
+        if name != dr.Balanced().clustering
+    }
+    times = {
+        name: timed(lambda model=model: model(x), 3)[0]
+        for name, model in models(linear, **strategies).items()
+    }
+    mitigator = ExponentiatedGradient(LogisticRegression(), EqualizedOdds(difference_bound=0.01))
+    mitigator.fit(train[0].numpy(), train[1].numpy(), sensitive_features=train[2].numpy())
+    times["Fairlearn's predict"] = timed(lambda: mitigator.predict(x.numpy()), 2)[0]
+    rows = [("a float32 product", product, 1.0), *((name, t, t / product) for name, t in times.items())]
+    show("A million rows, five linear members", ["what", "CPU s", "ratio"], rows)
+
+    deep = models([mlp() for _ in range(5)], varbin=dr.VarBin())["varbin"]
+    member = mlp().double().requires_grad_(False)
+    one = timed(lambda: torch.cat([member(block.double()) for block in x.split(4096)]), 3)[0]
+    five = timed(lambda: deep(x), 3)[0]
+    show(
+        "A million rows, five MLP members",
+        ["one member in float64", "varbin", "ratio"],
+        [(one, five, five / one)],
+    )
+
+
+def measure(command: list[str], folder: str, repeats: int = 1) -> tuple[float, float]:
+    """A command's least CPU seconds, and its peak resident memory in GB."""
+    found = []
+    for _ in range(repeats):
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"This failed: {' '.join(command)}")
+        found.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6))
+    return min(found)
+
+
+def write_table(path: Path, rows: int, features: int = 10) -> list[str]:
+    """Writes a Parquet file in parts, and returns the overrides that train on it."""
+    names = [*(f"x{i}" for i in range(features)), "y", "group"]
+    parts = (population(min(100_000, rows), features, seed) for seed in range(max(1, rows // 100_000)))
+    tables = (pa.table([*x.T.contiguous().numpy(), y.numpy(), group.numpy()], names) for x, y, group in parts)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+    return ["dataset=table", f"dataset.path={path}", "dataset.target=y", "dataset.groups=[group]"]
+
+
+def startup() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        measure(
+            [
+                *DERAND,
+                "train",
+                *write_table(Path(folder, "small.parquet"), 2000),
+                "strategy=varbin",
+                "out=run",
+            ],
+            folder,
+        )
+        pq.read_table(Path(folder, "small.parquet")).to_pandas().head(100).to_csv(
+            Path(folder, "small.csv"), index=False
+        )
+        stack, just_torch = "import lightning, mlflow, hydra", "import torch"
+        commands = {
+            "train +strategy=varbin cache=false": stack,
+            "train cache=false": stack,
+            "predict run/models/varbin small.csv": just_torch,
+            "--help": just_torch,
+        }
+        base = {code: measure([sys.executable, "-c", code], folder, 3)[0] for code in (stack, just_torch)}
+        times = {command: measure([*DERAND, *command.split()], folder, 2)[0] for command in commands}
+    rows = [
+        (name, times[name], code, base[code], times[name] / base[code]) for name, code in commands.items()
+    ]
+    show("Whole commands", ["derand", "CPU s", "against", "CPU s", "ratio"], rows)
+
+
+def scale() -> None:
+    found = []
+    for rows in (100_000, 1_000_000, 10_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            table = write_table(Path(folder, "rows.parquet"), rows)
+            train = measure([*DERAND, "train", *table, "strategy=varbin", "out=run"], folder)
+            predict = measure(
+                [*DERAND, "predict", "run/models/varbin", "rows.parquet", "--out", "out.csv"], folder
+            )
+        found.append((f"{rows:,}", *train, *predict))
+    show("A whole run on ten features", ["rows", "train CPU s", "GB", "predict CPU s", "GB"], found)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (fit, overhead, inference, startup, scale)}
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
+    chosen = parser.parse_args().sections or list(sections)
+    if unknown := set(chosen) - set(sections):
+        parser.error(f"there is no section {unknown.pop()!r}")
+    for name in chosen:
+        sections[name]()

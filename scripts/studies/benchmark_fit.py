@@ -1,0 +1,88 @@
+"""Fitting Adult under equalized odds: time and quality beside the peers, on the same rows and features."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import peers
+import torch
+from common import fit, rows_of, show, timed
+
+import derand_torch as dr
+from derand_torch.data.named import named_source
+from derand_torch.data.prepare import prepare
+from derand_torch.rates.program import Program
+from derand_torch.solvers.mixing import best_mixture
+from derand_torch.solvers.rows import count_members
+
+SEEDS = range(3)
+SLACKS = (0, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04)
+
+
+def quality(decide: peers.Decide, x: Any, y: Any, group: Any) -> tuple[float, float]:
+    """The expected error, and the largest gap in TPR or FPR."""
+    yes = np.asarray(decide(x, group), float)
+    gaps = [
+        yes[(y == label) & (group == 0)].mean() - yes[(y == label) & (group == 1)].mean() for label in (0, 1)
+    ]
+    return np.abs(yes - y).mean(), np.abs(gaps).max()
+
+
+def ours(train: Any, seed: int) -> peers.Decide:
+    model = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), train, dr.VarBin(seed=seed))[1].models["varbin"]
+    return lambda x, _: model(torch.from_numpy(x)).numpy()
+
+
+def ours_frozen(scorer: Any, x: Any, y: Any, group: Any) -> peers.Decide:
+    model = dr.from_scorer(
+        scorer, x, y, group, problem=dr.Problem(dr.equalized_odds(peers.SLACK)), by_group=True
+    )
+    return lambda x, group: model.predict(x, sensitive_features=group)
+
+
+def frontier(seed: int, use_groups: bool) -> list[tuple[float, float]]:
+    """Test error and gap at each slack, from the snapshots of one training."""
+    splits = prepare(named_source("adult"), seed=seed, use_groups=use_groups).splits
+    pool = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), splits["train"])[0].ensemble.pool
+    programs = [
+        Program.of(dr.Problem(dr.equalized_odds(s)), 1, rows_of(splits["train"]).labels) for s in SLACKS
+    ]
+    on_test = programs[0].terms(count_members(pool.members, programs[0], rows_of(splits["test"])))
+    figures = [program.figures(best_mixture(program, pool.terms) @ on_test) for program in programs]
+    return [(each.objective, each.disparity) for each in figures]
+
+
+def run() -> None:
+    found = defaultdict(list)
+    for seed in SEEDS:
+        splits = prepare(named_source("adult"), seed=seed).splits
+        train, test = (
+            (part.x.double().numpy(), part.y.numpy(), part.attributes["group"].numpy())
+            for part in (splits["train"], splits["test"])
+        )
+        scorer = peers.logistic(*train[:2])
+        contenders = {  # the cheap ones are timed thrice, so that first-call imports do not count
+            "derand_torch, varbin": (partial(ours, splits["train"], seed), 3),
+            "ExponentiatedGradient": (partial(peers.exponentiated_gradient, *train), 1),
+            "Cooper, 2,000 steps": (partial(peers.cooper_lagrangian, *train), 1),
+            "derand_torch, from_scorer": (partial(ours_frozen, scorer, *train), 3),
+            "OxonFair": (partial(peers.oxonfair, scorer, *train), 3),
+            "ThresholdOptimizer": (partial(peers.threshold_optimizer, scorer, *train), 3),
+            "error-parity": (partial(peers.error_parity, scorer, *train), 3),
+        }
+        for name, (work, repeats) in contenders.items():
+            seconds, decide = timed(work, repeats)
+            found[name].append((seconds, quality(decide, *train)[1], *quality(decide, *test)))
+    means = [(name, *np.mean(values, axis=0).tolist()) for name, values in found.items()]
+    header = ["tool", "CPU s", "train gap", "test error", "test gap", "our time / theirs"]
+    for title, rows in (("Training, group unseen", means[:3]), ("A frozen scorer, group seen", means[3:])):
+        show(title, header, [(*row, rows[0][1] / row[1]) for row in rows])
+    blind, seeing = (
+        np.mean([frontier(seed, use) for seed in SEEDS], axis=0).tolist() for use in (False, True)
+    )
+    show(
+        "Our frontier on the test rows",
+        ["slack", "error, group unseen", "gap", "error, group seen", "gap"],
+        [(slack, *a, *b) for slack, a, b in zip(SLACKS, blind, seeing, strict=True)],
+    )
