@@ -13,7 +13,8 @@ from derand_torch.kernels.projection import Directions, Grid
 from derand_torch.solvers.rows import Rows
 
 _MOST_ROWS, _MOST_NUMBERS = 16_384, 2**24
-_POWER_ROUNDS, _LLOYD_ROUNDS, _MOST_CENTRES = 3, 8, 4096
+_POWER_ROUNDS, _LLOYD_ROUNDS = 3, 8
+_MOST_CENTRES, _FEWEST_PER_CENTRE = 4096, 5
 
 
 @dataclass
@@ -89,6 +90,9 @@ def kmeans(space: Space, count: int, generator: torch.Generator) -> Nearest:
         closest = (x @ centres.T - centres.square().sum(1) / 2).argmax(1)
         filled = closest.bincount(minlength=len(centres)) > 0
         centres = torch.where(filled[:, None], _means(x, closest, len(centres)), centres)
+    # A saved model holds its centres, and the centre of a few rows would give those rows away.
+    crowded = closest.bincount(minlength=len(centres)) >= _FEWEST_PER_CENTRE
+    centres = centres[crowded] if crowded.any() else x.mean(0, keepdim=True)
     return Nearest(space.grid.directions(centres), centres.double().square().sum(1) / 2)
 
 

@@ -133,7 +133,15 @@ def test_clusterings_number_their_clusters_and_use_them(name, x):
     clusters = fit_clusters(name, space, 16, torch.Generator().manual_seed(0))
     found = clusters(View(inputs, None, grid, clusters))
     assert 0 <= found.min() <= found.max() < clusters.count <= 16
-    assert len(found.unique()) >= min(12, (len(x.unique(dim=0)) + 1) // 2)
+    assert len(found.unique()) >= (12 if x is X else 1)
+
+
+def test_no_centre_is_a_training_row():
+    x = X[:200]
+    space = Space(Grid.fit(x), Rows([Inputs((x,))], Labels.of(torch.zeros(200))))
+    clusters = fit_clusters("kmeans", space, 100, torch.Generator().manual_seed(0))
+    centres = clusters.centres.weight * clusters.centres.unit[:, None] * space.grid.scale
+    assert torch.cdist(centres.float(), x).min() > 0.01
 
 
 @pytest.mark.parametrize(
