@@ -40,7 +40,9 @@ def _model() -> Any:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
-        raise DerandError("Embedding text needs an extra: pip install 'derand-torch[text]'.") from error
+        raise DerandError(
+            "Embedding text needs the extra 'text': pip install sentence-transformers."
+        ) from error
     try:
         return SentenceTransformer(MODEL, device="cpu")
     except OSError as error:
