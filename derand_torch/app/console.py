@@ -47,7 +47,8 @@ class ProgressBar(L.Callback):
         if self._progress.live.is_started:
             self._progress.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: L.Trainer, *args: Any) -> None:
+        self.on_train_end(trainer)
 
 
 def show_dataset(dataset: Dataset, with_columns: bool) -> None:

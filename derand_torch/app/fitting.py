@@ -49,7 +49,7 @@ class Trained:
 
     @staticmethod
     def from_tree(tree: dict[str, Any]) -> "Trained":
-        return Trained(**tree | {"pool": Pool(**tree["pool"])})
+        return Trained(Pool(**tree["pool"]), tree["weights"], tree["history"])
 
 
 def train(setup: Setup, checkpoint: Path) -> Trained:
@@ -109,10 +109,11 @@ def _fit(
     torch.manual_seed(config["seed"])
     module = _MODULES[model.pop("name")](problem, split.x, setup.program.output.width, **model)
     saver, plugin = checkpointing(checkpoint, config["checkpoint_seconds"])
+    settings.setdefault("enable_model_summary", False)
     bar = [ProgressBar(title)] if settings.pop("enable_progress_bar", True) else []
     try:
         trainer = L.Trainer(
-            **{"enable_model_summary": False} | settings,
+            **settings,
             max_steps=steps,
             callbacks=[lagrangian, saver, *bar],
             plugins=[plugin],

@@ -90,6 +90,7 @@ def inference() -> None:
         )
 
     weight, linear = torch.randn(100, 5), [nn.Linear(100, 1) for _ in range(5)]
+    five_outputs = nn.Linear(100, 5, bias=False).requires_grad_(False)
     product = timed(lambda: x @ weight, 5)[0]
     strategies = {"varbin": dr.VarBin(), "hashing": dr.Hashing(), "balanced": dr.Balanced()}
     strategies |= {
@@ -103,6 +104,7 @@ def inference() -> None:
     }
     mitigator = ExponentiatedGradient(LogisticRegression(), EqualizedOdds(difference_bound=0.01))
     mitigator.fit(train[0].numpy(), train[1].numpy(), sensitive_features=train[2].numpy())
+    times["the same product through nn.Linear"] = timed(lambda: five_outputs(x), 5)[0]
     times["Fairlearn's predict"] = timed(lambda: mitigator.predict(x.numpy()), 2)[0]
     rows = [("a float32 product", product, 1.0), *((name, t, t / product) for name, t in times.items())]
     show("A million rows, five linear members", ["what", "CPU s", "ratio"], rows)

@@ -34,7 +34,9 @@ def drift_and_order(dataset: Dataset, seed: int) -> tuple[dict[str, list[float]]
     strategies = {each.name: each for each in (dr.Threshold(), dr.BestIterate())}
     strategies |= {kind.name: kind(seed=seed) for kind in (dr.Draw, dr.Hashing, dr.VarBin, dr.LSH, dr.Auto)}
     strategies |= {f"balanced, {count}": dr.Balanced(seed=seed, clusters=count) for count in (16, 64)}
-    strategies |= {f"balanced, 64, {c}": dr.Balanced(seed=seed, clustering=c) for c in ("kmeans", "projection")}
+    strategies |= {
+        f"balanced, 64, {c}": dr.Balanced(seed=seed, clustering=c) for c in ("kmeans", "projection")
+    }
     lagrangian, _ = fit(ROC.problem(dataset), dataset.splits["train"], outputs=8, steps=360)
     ensemble, program, random = lagrangian.ensemble, lagrangian._program, torch.Generator().manual_seed(seed)
     models: dict[str, Any] = {

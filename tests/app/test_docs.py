@@ -1,0 +1,48 @@
+"""Runs each page's Python blocks and commands, in order, in an empty folder, but no console blocks."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from derand_torch.app.overrides import config_keys
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+TRAIN = re.compile(r"^(python train\.py|scripts/run)\b")
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(text(page))], ids=lambda page: page.name
+)
+def test_the_examples_run(page, derand):
+    namespace = {"__name__": "example"}
+    for language, block in BLOCK.findall(text(page)):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), namespace)
+            continue
+        for line in block.replace("\\\n", " ").splitlines():
+            command, *arguments = shlex.split(TRAIN.sub("derand train", line), comments=True) or [""]
+            if command == "derand":
+                code, _, err = derand(*arguments)
+                assert code == 0, f"{line}\n{err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text(page)):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_setting_and_public_name_is_documented():
+    import derand_torch as dr
+
+    settings, api = text(ROOT / "docs" / "configuration.md"), text(ROOT / "docs" / "api.md")
+    assert [key for key in config_keys() if f"`{key}`" not in settings] == []
+    assert [name for name in dr.__all__ if not re.search(rf"`{name}\b", api)] == []
