@@ -11,8 +11,8 @@ import derand_torch as dr
 from derand_torch.app.cli import COMMANDS
 from derand_torch.app.overrides import GROUPS, config_keys
 from derand_torch.app.settings import options
-from derand_torch.export.stable import StableModel
 from derand_torch.export.model import Model
+from derand_torch.export.stable import StableModel
 from derand_torch.kernels.deterministic import Deterministic
 
 PINNED = Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines()
