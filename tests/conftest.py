@@ -10,6 +10,15 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1",
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
+@pytest.fixture(autouse=True)
+def own_environment():
+    """MLflow writes its tracking address into the environment, which would redirect every later test."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """Creating MLflow's tables takes seconds, so it is done once."""

@@ -38,13 +38,15 @@ def config_keys() -> list[str]:
 
 
 def rewrite(arguments: Sequence[str]) -> list[str]:
+    """The overrides in Hydra's syntax and then the flags, because Hydra takes no flag between overrides."""
     own_configs = any(each.startswith(("-cd", "--config-dir")) for each in arguments)
-    return [
-        argument
-        if argument.startswith("-") or before in _FLAGS_WITH_VALUES
-        else _rewrite(argument, own_configs)
-        for before, argument in zip(["", *arguments], arguments, strict=False)
-    ]
+    overrides, flags = [], []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("-") or before in _FLAGS_WITH_VALUES:
+            flags.append(argument)
+        else:
+            overrides.append(_rewrite(argument, own_configs))
+    return overrides + flags
 
 
 def _rewrite(argument: str, own_configs: bool) -> str:

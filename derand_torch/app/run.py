@@ -47,7 +47,7 @@ def run_once(config: Config, place: Place) -> None:
         dataset, task = setup.dataset, setup.task
         dataset.notes += notes()
         show_dataset(dataset, with_columns=config["dataset"]["name"] == "table")
-        name = re.sub(r"[^\w.-]+", "_", f"{dataset.name[:60]}-{task.name}-{strategy}-seed{config['seed']}")
+        name = re.sub(r"[^\w.-]+", "_", f"{strategy}-seed{config['seed']}-{dataset.name[:60]}-{task.name}")
         tags = {"dataset": dataset.name, "task": task.name, "strategy": strategy, "seed": str(config["seed"])}
         tags |= {"sweep": place.sweep} if place.sweep else {}
         params = config | {"strategy": {"name": strategy} | config.get("strategy", {})}

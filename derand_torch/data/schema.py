@@ -1,7 +1,7 @@
 """What training learned about a table, saved with the model and applied to new rows."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -89,13 +89,11 @@ class Schema:
     def encode(self, frame: pd.DataFrame) -> tuple[Tensor, Tensor | None]:
         """Features [rows, d] as float32, and the int64 key of each row if the model has one."""
         x, unseen = self.feature_matrix(frame)
-        if unseen:
-            counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
-            message = f"Values that were unseen or rare in training are encoded as unknown: {counts}."
-            warnings.warn(message, DerandWarning, stacklevel=2)
-        return torch.from_numpy(x), torch.from_numpy(
-            to_keys(column_of(frame, self.key))
-        ) if self.key else None
+        warn_of_unseen(unseen)
+        return torch.from_numpy(x), self.keys(frame)
+
+    def keys(self, frame: pd.DataFrame) -> Tensor | None:
+        return torch.from_numpy(to_keys(column_of(frame, self.key))) if self.key else None
 
     def feature_matrix(self, frame: pd.DataFrame) -> tuple[np.ndarray, dict[str, int]]:
         """The features, and for each column how many cells held something that training did not see."""
@@ -166,3 +164,10 @@ class Schema:
                 f"training, and the model needs groups. {nearest(names[rows[first]], self.levels[GROUP])}"
             )
         return codes
+
+
+def warn_of_unseen(unseen: Mapping[str, int]) -> None:
+    if unseen:
+        counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
+        message = f"Values that were unseen or rare in training are encoded as unknown: {counts}."
+        warnings.warn(message, DerandWarning, stacklevel=3)

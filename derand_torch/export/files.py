@@ -1,6 +1,5 @@
 """A file's rows as a model's inputs, a chunk at a time."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.data.cells import column_of
 from derand_torch.data.options import DETECT, ReadOptions
 from derand_torch.data.reader import read_chunks
-from derand_torch.data.values import finite, parse_numbers, to_keys
-from derand_torch.errors import DerandWarning
+from derand_torch.data.schema import warn_of_unseen
+from derand_torch.data.values import finite, parse_numbers
 from derand_torch.export.model import Model
 
 _NUMBERS = 2**23  # encoded at once: one-hot columns make a chunk many times wider than its file
@@ -33,12 +31,8 @@ def encoded_chunks(
         for frame in (chunk.iloc[start : start + rows] for start in range(0, len(chunk), rows)):
             x, unknown = schema.feature_matrix(frame)
             unseen.update(unknown)
-            key = torch.from_numpy(to_keys(column_of(frame, schema.key))) if schema.key else None
-            yield torch.from_numpy(x), key
-    if unseen:
-        counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
-        message = f"Values that were unseen or rare in training are encoded as unknown: {counts}."
-        warnings.warn(message, DerandWarning, stacklevel=2)
+            yield torch.from_numpy(x), schema.keys(frame)
+    warn_of_unseen(unseen)
 
 
 def _as_numbers(frame: pd.DataFrame) -> pd.DataFrame:

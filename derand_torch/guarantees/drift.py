@@ -181,7 +181,7 @@ class Lottery:
 
 def _row_counts(program: Program, cell: np.ndarray, events: np.ndarray) -> sparse.csr_array:
     """`Program.counts` of each row by itself, `[rows, 3 · rates]`, without a dense table for every row."""
-    matrix, width = program._matrix, program.events + 1
+    matrix, width = program.matrix, program.events + 1
     weights = sparse.csr_array(
         (matrix.values().numpy(), tuple(matrix.indices().numpy())), tuple(matrix.shape)
     )

@@ -46,6 +46,7 @@ class Program:
         rates: The basic rates, in the order of every `[rates]` axis.
         goal: Pieces whose largest is to be minimised. Empty for a `ClassMean`.
         limits: Pieces that must all be at most zero; `owner` gives each one's constraint.
+        matrix: Sparse; it takes a flat table to its `counts`.
         stated: The `limits` that the user wrote. The rest keep the denominators of ratios above zero.
     """
 
@@ -68,8 +69,8 @@ class Program:
         self.owner, self.stated = linear.owner, linear.stated
         self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
         self.cells = cells_of(self.rates, output.classes, levels)
-        self._matrix = count_matrix(self.rates, self.cells, output, self.edges, levels)
-        self._transposed = self._matrix.t().coalesce()
+        self.matrix = count_matrix(self.rates, self.cells, output, self.edges, levels)
+        self._transposed = self.matrix.t().coalesce()
 
     @staticmethod
     def of(problem: Problem, width: int, labels: Labels) -> "Program":
@@ -93,8 +94,8 @@ class Program:
 
     def counts(self, table: Tensor) -> tuple[Tensor, ...]:
         """Each rate's numerator, denominator, and denominator under perfect decisions: `[..., rates]`."""
-        flat = table.cpu().reshape(-1, self._matrix.shape[1])
-        return torch.sparse.mm(self._matrix, flat.T).T.reshape(*table.shape[:-2], 3, -1).unbind(-2)
+        flat = table.cpu().reshape(-1, self.matrix.shape[1])
+        return torch.sparse.mm(self.matrix, flat.T).T.reshape(*table.shape[:-2], 3, -1).unbind(-2)
 
     def terms(self, table: Tensor, whole: Tensor | None = None) -> Tensor:
         """With `whole`, the share that the rows in `table` add to the terms of that larger table."""

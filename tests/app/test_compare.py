@@ -44,7 +44,7 @@ def compare(derand):
 
 def test_a_real_sweep_is_averaged_over_its_seeds(derand, table):
     sweep = ["strategy=threshold,hashing", "seed=0,1", "trainer.max_steps=10", "out=sweep"]
-    assert derand("train", "-m", *table, *sweep)[0] == 0
+    assert derand("train", *table, "-m", *sweep)[0] == 0
     code, printed, _ = derand("compare")
     assert code == 0
     for strategy in ("threshold", "hashing"):

@@ -36,7 +36,7 @@ def test_the_examples_run(page, derand):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text(page)):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", BLOCK.sub("", text(page))):
         assert (page.parent / target).exists(), target
 
 
