@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from derand_torch.kernels.inputs import as_matrix, chunks
+from derand_torch.kernels.inputs import as_matrix, product
 
 BITS = 32
 RANGE = 2**BITS  # k in the paper: positions, shifts and weights are integers out of this
@@ -61,24 +61,19 @@ def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _digest(x: Tensor) -> Tensor:
-    width = x.shape[1] * (1 if x.is_floating_point() else 2)
+    words = 1 if x.is_floating_point() else 2
+    width = x.shape[1] * words
     stream = mix(torch.arange(1, (width + 1) * _SUMS + 1, device=x.device)).view(width + 1, _SUMS)
     odd = stream[0] | 1
     coefficients = ((stream[1:] & (2**_COEFFICIENT_BITS - 1)) - 2 ** (_COEFFICIENT_BITS - 1)).T.double()
-
-    def exact_sums(words: Tensor) -> Tensor:
-        first, *rest = (
-            (coefficients[:, start : start + _BLOCK] @ words[:, start : start + _BLOCK].T).long()
-            for start in range(0, width, _BLOCK)
-        )
-        return sum(rest, first)
-
-    sums = torch.cat([exact_sums(_words(block)) for block in chunks(x)], dim=1)
+    blocks = zip(coefficients.split(_BLOCK, dim=1), x.split(_BLOCK // words, dim=1), strict=True)
+    first, *rest = (product(weight, columns, _words).long() for weight, columns in blocks)
+    sums = sum(rest, first)
     return sum((sums[i] * odd[i] for i in range(1, _SUMS)), sums[0] * odd[0])
 
 
 def _words(x: Tensor) -> Tensor:
-    """Each value as signed 32-bit integers, held in float64."""
+    """Each value as signed 32-bit integers."""
     if not x.is_floating_point():
         x = x.long()
         halves = torch.stack([x & (RANGE - 1), (x >> BITS) & (RANGE - 1)], dim=2).flatten(1).double()
@@ -86,7 +81,7 @@ def _words(x: Tensor) -> Tensor:
     x = x.float().nan_to_num(_NAN, _LARGEST, -_LARGEST)
     if torch.compiler.is_exporting():
         return float_bits(x)
-    return x.add_(0.0).view(torch.int32).double()  # adding zero turns −0 into +0
+    return x.add_(0.0).view(torch.int32)  # adding zero turns −0 into +0
 
 
 def float_bits(x: Tensor) -> Tensor:

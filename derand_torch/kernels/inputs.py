@@ -8,15 +8,25 @@ import torch
 from torch import Tensor
 
 # Numbers per chunk: on a CPU the temporaries should stay in cache, elsewhere only in memory.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**26
+_CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**26
 
 
 def chunks(x: Tensor) -> Sequence[Tensor]:
-    """Split `[rows, width]` into blocks of rows. An exported graph has no loop, so it gets one block."""
-    if torch.compiler.is_exporting():
-        return [x]
+    """Split `[rows, width]` into blocks of rows."""
     size = _CPU_CHUNK if x.is_cpu else _DEVICE_CHUNK
     return x.split(max(1, size // max(1, x.shape[1])))
+
+
+def product(weight: Tensor, x: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:
+    """`weight @ prepare(x).T` in float64, a chunk at a time, or at once in an exported graph."""
+    if torch.compiler.is_exporting():
+        return weight @ prepare(x).double().T
+    blocks, result = chunks(x.detach()), weight.new_empty(len(weight), len(x))
+    # One buffer serves every chunk: fresh memory costs more than the arithmetic does.
+    wide = weight.new_empty(len(blocks[0]), weight.shape[1])
+    for block, part in zip(blocks, result.split(max(1, len(wide)), dim=1), strict=True):
+        torch.mm(weight, wide[: len(block)].copy_(prepare(block)).T, out=part)
+    return result
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -62,6 +72,10 @@ class Inputs:
 
     def __getitem__(self, rows: Tensor | slice) -> "Inputs":
         return self.map(lambda tensor: tensor[rows])
+
+    def select(self, rows: Tensor) -> "Inputs":
+        """As `self[rows]` for indices, but faster."""
+        return self.map(lambda tensor: tensor.index_select(0, rows))
 
     def blocks(self, rows: int) -> Iterator[slice]:
         return (slice(start, start + rows) for start in range(0, max(1, self.rows), rows))

@@ -84,8 +84,9 @@ class NetworkBank(Part, tag="network_bank"):
             return scores if source is None else pick(scores, source)
         scores = torch.empty(inputs.rows, self.width, dtype=torch.float64, device=device)
         for index, network in enumerate(self.networks):
-            if len(rows := (source == index).nonzero()[:, 0]):
-                scores[rows] = self._run(network, inputs.map(lambda x: x.index_select(0, rows)))
+            for rows in (source == index).nonzero()[:, 0].split(_rows_per_call(inputs)):
+                if len(rows):
+                    scores[rows] = self._run(network, inputs.select(rows))
         return scores
 
     def _run(self, network: nn.Module, inputs: Inputs) -> Tensor:
@@ -106,10 +107,13 @@ def scores_of(network: nn.Module, inputs: Inputs, width: int, entry: Entry, dtyp
 
     if torch.compiler.is_exporting():
         return run(inputs)
-    per_row = sum(tensor.shape[1:].numel() for tensor in inputs.tensors())
-    rows = min(4096, max(1, _NETWORK_BLOCK // per_row))
     with torch.no_grad():
-        return torch.cat([run(inputs[block]) for block in inputs.blocks(rows)])
+        return torch.cat([run(inputs[block]) for block in inputs.blocks(_rows_per_call(inputs))])
+
+
+def _rows_per_call(inputs: Inputs) -> int:
+    per_row = sum(tensor.shape[1:].numel() for tensor in inputs.tensors())
+    return min(4096, max(1, _NETWORK_BLOCK // per_row))
 
 
 def pick(per_choice: Tensor, choice: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from derand_torch.kernels.inputs import Inputs, chunks
+from derand_torch.kernels.inputs import Inputs, chunks, product
 from derand_torch.kernels.part import Part
 
 _HEADROOM = 6  # bits: values up to 64 times the largest one seen in fitting are not clipped
@@ -70,10 +70,7 @@ class Grid(Part, tag="grid"):
         sizes = [len(each.unit) for each in directions]
         sizes.append(-sum(sizes) % _LANES)
         weight, limit = nn.functional.pad(weight, (0, 0, 0, sizes[-1])), 2.0**self.bits
-        products = torch.cat(
-            [weight @ (block * self.scale).clamp_(-limit, limit).round_().double().T for block in chunks(x)],
-            dim=1,
-        )
+        products = product(weight, x, lambda block: (block * self.scale).clamp_(-limit, limit).round_())
         return [part.T for part in products.nan_to_num_(0.0, 0.0, 0.0).split(sizes)[:-1]]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import lightning as L
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -105,7 +106,9 @@ def inference() -> None:
     mitigator = ExponentiatedGradient(LogisticRegression(), EqualizedOdds(difference_bound=0.01))
     mitigator.fit(train[0].numpy(), train[1].numpy(), sensitive_features=train[2].numpy())
     times["the same product through nn.Linear"] = timed(lambda: five_outputs(x), 5)[0]
-    times["Fairlearn's predict"] = timed(lambda: mitigator.predict(x.numpy()), 2)[0]
+    times[f"Fairlearn's predict, {(mitigator.weights_ > 0).sum()} members"] = timed(
+        lambda: mitigator.predict(x.numpy()), 2
+    )[0]
     rows = [("a float32 product", product, 1.0), *((name, t, t / product) for name, t in times.items())]
     show("A million rows, five linear members", ["what", "CPU s", "ratio"], rows)
 
@@ -124,7 +127,7 @@ def measure(command: list[str], folder: str, repeats: int = 1) -> tuple[float, f
     """A command's least CPU seconds, and its peak resident memory in GB."""
     found = []
     for _ in range(repeats):
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"This failed: {' '.join(command)}")
@@ -188,8 +191,39 @@ def scale() -> None:
     show("A whole run on ten features", ["rows", "train CPU s", "GB", "predict CPU s", "GB"], found)
 
 
+def beyond_memory() -> None:
+    """Linux's limit on a process's own memory stands in for a small machine. Mapped files do not count."""
+    limit, found = ["prlimit", "--data=3000000000"], []
+    with tempfile.TemporaryDirectory() as folder:
+        table = write_table(path := Path(folder, "rows.parquet"), 10_000_000, features=100)
+        for command in (
+            ["train", *table, "strategy=varbin", "out=run"],
+            ["predict", "run/models/varbin", "rows.parquet", "--out", "out.csv"],
+        ):
+            seconds, _ = measure([*limit, *DERAND, *command], folder)
+            found.append((command[0], path.stat().st_size / 1e9, seconds))
+    show("Ten million rows of 100 features in 3 GB of memory", ["derand", "file, GB", "CPU s"], found)
+
+
+def groups() -> None:
+    x, y, _ = population(100_000, 10)
+    frame = pd.DataFrame(x.numpy()).add_prefix("x").assign(y=y.numpy())
+    frame[["region", "age"]] = np.random.default_rng(0).integers(10, size=(len(frame), 2))
+    frame["x0"] += frame["region"] / 10
+    with tempfile.TemporaryDirectory() as folder:
+        frame.to_parquet(Path(folder, "rows.parquet"))
+        table = ["dataset=table", "dataset.path=rows.parquet", "dataset.target=y", "task.slack=0.2"]
+        cost = measure([*DERAND, "train", *table, "dataset.groups=[region,age]", "out=run"], folder)
+        results = pd.read_csv(Path(folder, "run/results.csv")).query("split == 'train'")
+    rows = results[["method", "objective", "violation"]].to_numpy().tolist()
+    title = f"100 intersectional groups: {cost[0]:.0f} CPU s and {cost[1]:.1f} GB"
+    show(title, ["method", "train error", "violation"], rows)
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (fit, overhead, inference, startup, scale)}
+    sections = {
+        each.__name__: each for each in (fit, overhead, inference, startup, scale, beyond_memory, groups)
+    }
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
     chosen = parser.parse_args().sections or list(sections)
