@@ -115,12 +115,6 @@ class Program:
         costs[:, -1] += weights[-1]
         return costs
 
-    def leverage(self, census: Tensor) -> Tensor:
-        """The sum over terms of the square of what one event of one row adds: `[cells, events]`."""
-        scale = self.counts(census)[2]
-        per_count = torch.cat([scale.repeat(2) ** -2, torch.zeros_like(scale)])
-        return torch.sparse.mm(self._transposed**2, per_count[:, None]).view_as(census)[:, :-1]
-
     def values(self, terms: Tensor) -> Tensor:
         """The rates `[..., rates]`."""
         return terms[..., : len(self.rates)] / terms[..., len(self.rates) : -1]

@@ -8,12 +8,11 @@ _MOST_AXES = 32
 _REACH = 0.03
 
 
-def cancelling_choices(effects: Tensor, costs: Tensor) -> Tensor:
-    """Choices `[finalists, sets]` with a small |Σ effects|² + Σ costs, best first.
+def cancelling_choices(effects: Tensor) -> Tensor:
+    """Choices `[finalists, sets]` with a small |Σ effects|², best first.
 
-    `effects` is `[sets, options, axes]` and `costs` is `[sets, options]`. Large sets are settled first. A
-    partial sum s is judged by what the remaining sets cannot cancel: sᵀ(I + Σ/τ)⁻¹s, where Σ is the
-    covariance of their options and τ a ridge.
+    `effects` is `[sets, options, axes]`. Large sets are settled first. A partial sum s is judged by what the
+    remaining sets cannot cancel: sᵀ(I + Σ/τ)⁻¹s, where Σ is the covariance of their options and τ a ridge.
     """
     sets, options, _ = effects.shape
     flat = effects.flatten(0, 1)
@@ -26,18 +25,18 @@ def cancelling_choices(effects: Tensor, costs: Tensor) -> Tensor:
     width = min(_WIDEST, max(_NARROWEST, _WORK // (sets * options)))
 
     remaining, identity = spreads.sum(0), torch.eye(effects.shape[2], dtype=effects.dtype)
-    sums, paid, steps = centres.sum(0, keepdim=True), costs.new_zeros(1), []
+    sums, steps = centres.sum(0, keepdim=True), []
     for index in sizes.argsort(descending=True, stable=True)[: int((sizes > 1e-24).sum())].tolist():
         distinct = _first_of_each(effects[index])
-        moves, prices = effects[index, distinct], costs[index, distinct]
+        moves = effects[index, distinct]
         remaining = remaining - spreads[index]
         metric = torch.linalg.inv(identity + remaining / ridge)
         weighed = sums @ metric
-        scores = torch.addmm(((moves @ metric) * moves).sum(1) + prices, weighed, moves.T, alpha=2)
-        scores += ((weighed * sums).sum(1) + paid)[:, None]
+        scores = torch.addmm(((moves @ metric) * moves).sum(1), weighed, moves.T, alpha=2)
+        scores += (weighed * sums).sum(1, keepdim=True)
         best = scores.flatten().topk(min(width, scores.numel()), largest=False).indices
         parent, option = best // len(distinct), best % len(distinct)
-        sums, paid = sums[parent] + moves[option], paid[parent] + prices[option]
+        sums = sums[parent] + moves[option]
         steps.append((index, parent, distinct[option]))
 
     choices, beam = torch.zeros(len(sums), sets, dtype=torch.long), torch.arange(len(sums))

@@ -98,13 +98,10 @@ def test_orderliness_equals_a_nearest_neighbour_search_that_skips_copies():
 
 def test_the_beam_search_matches_brute_force():
     random = torch.Generator().manual_seed(0)
-    effects, costs = (
-        torch.randn(9, 3, 2, generator=random).double(),
-        torch.rand(9, 3, generator=random).double() / 50,
-    )
+    effects = torch.randn(9, 3, 2, generator=random).double()
     every = torch.tensor(list(itertools.product(range(3), repeat=9)))
-    energies = effects[torch.arange(9), every].sum(1).square().sum(1) + costs[torch.arange(9), every].sum(1)
-    assert torch.equal(cancelling_choices(effects, costs)[0], every[energies.argmin()])
+    energies = effects[torch.arange(9), every].sum(1).square().sum(1)
+    assert torch.equal(cancelling_choices(effects)[0], every[energies.argmin()])
 
 
 def gaps(decisions):
