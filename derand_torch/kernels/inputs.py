@@ -20,7 +20,8 @@ def chunks(x: Tensor) -> Sequence[Tensor]:
 def product(weight: Tensor, x: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:
     """`weight @ prepare(x).T` in float64, a chunk at a time, or at once in an exported graph."""
     if torch.compiler.is_exporting():
-        return weight @ prepare(x).double().T
+        # Older ONNX Runtimes fuse a transposed input into an operator that has no float64 kernel.
+        return (prepare(x).double() @ weight.T).T
     blocks, result = chunks(x.detach()), weight.new_empty(len(weight), len(x))
     # One buffer serves every chunk: fresh memory costs more than the arithmetic does.
     wide = weight.new_empty(len(blocks[0]), weight.shape[1])
