@@ -65,9 +65,9 @@ def _digest(x: Tensor) -> Tensor:
     width = x.shape[1] * words
     stream = mix(torch.arange(1, (width + 1) * _SUMS + 1, device=x.device)).view(width + 1, _SUMS)
     odd = stream[0] | 1
-    coefficients = ((stream[1:] & (2**_COEFFICIENT_BITS - 1)) - 2 ** (_COEFFICIENT_BITS - 1)).T.double()
-    blocks = zip(coefficients.split(_BLOCK, dim=1), x.split(_BLOCK // words, dim=1), strict=True)
-    first, *rest = (product(weight, columns, _words).long() for weight, columns in blocks)
+    coefficients = ((stream[1:] & (2**_COEFFICIENT_BITS - 1)) - 2 ** (_COEFFICIENT_BITS - 1)).double()
+    blocks = zip(x.split(_BLOCK // words, dim=1), coefficients.split(_BLOCK), strict=True)
+    first, *rest = (product(columns, weight, _words).long() for columns, weight in blocks)
     sums = sum(rest, first)
     return sum((sums[i] * odd[i] for i in range(1, _SUMS)), sums[0] * odd[0])
 

@@ -17,11 +17,12 @@ def chunks(x: Tensor) -> Sequence[Tensor]:
     return x.split(max(1, size // max(1, x.shape[1])))
 
 
-def product(weight: Tensor, x: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:
-    """`weight @ prepare(x).T` in float64, a chunk at a time, or at once in an exported graph."""
+def product(x: Tensor, weight: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:
+    """`(prepare(x) @ weight).T` in float64, a chunk at a time, or at once in an exported graph."""
     if torch.compiler.is_exporting():
         # Older ONNX Runtimes fuse a transposed input into an operator that has no float64 kernel.
-        return (prepare(x).double() @ weight.T).T
+        return (prepare(x).double() @ weight).T
+    weight = weight.T.contiguous()
     blocks, result = chunks(x.detach()), weight.new_empty(len(weight), len(x))
     # One buffer serves every chunk: fresh memory costs more than the arithmetic does.
     wide = weight.new_empty(len(blocks[0]), weight.shape[1])

@@ -70,7 +70,7 @@ class Grid(Part, tag="grid"):
         sizes = [len(each.unit) for each in directions]
         sizes.append(-sum(sizes) % _LANES)
         weight, limit = nn.functional.pad(weight, (0, 0, 0, sizes[-1])), 2.0**self.bits
-        products = product(weight, x, lambda block: (block * self.scale).clamp_(-limit, limit).round_())
+        products = product(x, weight.T, lambda block: (block * self.scale).clamp_(-limit, limit).round_())
         return [part.T for part in products.nan_to_num_(0.0, 0.0, 0.0).split(sizes)[:-1]]
 
 
