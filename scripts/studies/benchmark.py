@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import pyarrow.parquet as pq
 import torch
 from common import show, timed, trainer
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import derand_torch as dr
@@ -34,6 +37,13 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(100, 64), nn.ReLU(), nn.Linear(64, 1))
 
 
+def in_turn(title: str, contenders: dict[str, Callable[[], Any]]) -> None:
+    """Shows each one's least time against the first's. They take turns, so that a slow spell hits all."""
+    least = np.min([[timed(work)[0] for work in contenders.values()] for _ in range(7)], axis=0).tolist()
+    rows = [(name, time, time / least[0]) for name, time in zip(contenders, least, strict=True)]
+    show(title, ["what", "CPU s", "ratio"], rows)
+
+
 def fit() -> None:
     import benchmark_fit
 
@@ -49,31 +59,21 @@ def overhead() -> None:
         def training_step(self, batch: Any, _: int) -> Tensor:
             x, y, group = batch
             if self.problem is None:
-                return nn.functional.binary_cross_entropy_with_logits(self.network(x)[:, 0], y.float())
+                return F.binary_cross_entropy_with_logits(self.network(x)[:, 0], y.float())
             return self.problem(self.network(x), y, group)
 
         def configure_optimizers(self) -> Any:
             return torch.optim.Adam(self.parameters())
 
     loader = DataLoader(TensorDataset(*population(15_000, 100)), batch_size=128, shuffle=True)
-    plain, constrained = np.min(
-        [
-            (
-                timed(lambda: trainer(max_epochs=30).fit(Scorer(None), loader))[0],
-                timed(
-                    lambda: trainer(dr.Lagrangian(), max_epochs=30).fit(
-                        Scorer(dr.Problem(dr.equalized_odds())), loader
-                    )
-                )[0],
-            )
-            for _ in range(3)
-        ],
-        axis=0,
-    ).tolist()
-    show(
+    in_turn(
         "30 epochs of a minibatch MLP",
-        ["plain", "with the callback", "ratio"],
-        [(plain, constrained, constrained / plain)],
+        {
+            "plain": lambda: trainer(max_epochs=30).fit(Scorer(None), loader),
+            "with the callback": lambda: trainer(dr.Lagrangian(), max_epochs=30).fit(
+                Scorer(dr.Problem(dr.equalized_odds())), loader
+            ),
+        },
     )
 
 
@@ -85,41 +85,42 @@ def inference() -> None:
     train = x[:10_000], y[:10_000], group[:10_000]
     torch.manual_seed(0)
 
-    def models(members: list[nn.Module], **strategies: Any) -> dict[str, Any]:
-        return dr.Derandomize(**strategies).fit(
-            members, [1.0] * 5, *train, problem=dr.Problem(dr.equalized_odds())
-        )
+    def deciding(members: list[nn.Module], strategy: Any) -> Callable[[], Tensor]:
+        problem = dr.Problem(dr.equalized_odds())
+        models = dr.Derandomize(strategy).fit(members, [1.0] * len(members), *train, problem=problem)
+        return partial(models[strategy.name], x)
 
     weight, linear = torch.randn(100, 5), [nn.Linear(100, 1) for _ in range(5)]
-    five_outputs = nn.Linear(100, 5, bias=False).requires_grad_(False)
-    product = timed(lambda: x @ weight, 5)[0]
-    strategies = {"varbin": dr.VarBin(), "hashing": dr.Hashing(), "balanced": dr.Balanced()}
-    strategies |= {
-        f"balanced, {name}": dr.Balanced(clustering=name)
-        for name in ("tree", "kmeans")
-        if name != dr.Balanced().clustering
-    }
-    times = {
-        name: timed(lambda model=model: model(x), 3)[0]
-        for name, model in models(linear, **strategies).items()
-    }
+    in_turn(
+        "A million rows, five linear members",
+        {
+            "a float32 product, x @ weight": lambda: x @ weight,
+            "the same with the weights stored as nn.Linear does": partial(F.linear, x, weight.T.contiguous()),
+            "varbin": deciding(linear, dr.VarBin()),
+            "balanced": deciding(linear, dr.Balanced()),
+            "hashing": deciding(linear, dr.Hashing()),
+            "balanced, kmeans": deciding(linear, dr.Balanced(clustering="kmeans")),
+        },
+    )
+
     mitigator = ExponentiatedGradient(LogisticRegression(), EqualizedOdds(difference_bound=0.01))
     mitigator.fit(train[0].numpy(), train[1].numpy(), sensitive_features=train[2].numpy())
-    times["the same product through nn.Linear"] = timed(lambda: five_outputs(x), 5)[0]
-    times[f"Fairlearn's predict, {(mitigator.weights_ > 0).sum()} members"] = timed(
-        lambda: mitigator.predict(x.numpy()), 2
-    )[0]
-    rows = [("a float32 product", product, 1.0), *((name, t, t / product) for name, t in times.items())]
-    show("A million rows, five linear members", ["what", "CPU s", "ratio"], rows)
+    members = int((mitigator.weights_ > 0).sum())
+    in_turn(
+        f"A million rows, {members} linear members, as many as Fairlearn's fit has",
+        {
+            "Fairlearn's predict": lambda: mitigator.predict(x.numpy()),
+            "varbin": deciding([nn.Linear(100, 1) for _ in range(members)], dr.VarBin()),
+        },
+    )
 
-    deep = models([mlp() for _ in range(5)], varbin=dr.VarBin())["varbin"]
     member = mlp().double().requires_grad_(False)
-    one = timed(lambda: torch.cat([member(block.double()) for block in x.split(4096)]), 3)[0]
-    five = timed(lambda: deep(x), 3)[0]
-    show(
+    in_turn(
         "A million rows, five MLP members",
-        ["one member in float64", "varbin", "ratio"],
-        [(one, five, five / one)],
+        {
+            "one member in float64": lambda: torch.cat([member(block.double()) for block in x.split(4096)]),
+            "varbin": deciding([mlp() for _ in range(5)], dr.VarBin()),
+        },
     )
 
 

@@ -16,7 +16,7 @@ from derand_torch.rates.program import Program
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import count_members
 
-SEEDS = range(3)
+SEEDS = range(10)
 SLACKS = (0, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04)
 
 
@@ -41,9 +41,8 @@ def ours_frozen(scorer: Any, x: Any, y: Any, group: Any) -> peers.Decide:
     return lambda x, group: model.predict(x, sensitive_features=group)
 
 
-def frontier(seed: int, use_groups: bool) -> list[tuple[float, float]]:
+def frontier(splits: Any) -> list[tuple[float, float]]:
     """Test error and gap at each slack, from the snapshots of one training."""
-    splits = prepare(named_source("adult"), seed=seed, use_groups=use_groups).splits
     pool = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), splits["train"])[0].ensemble.pool
     programs = [
         Program.of(dr.Problem(dr.equalized_odds(s)), 1, rows_of(splits["train"]).labels) for s in SLACKS
@@ -53,8 +52,15 @@ def frontier(seed: int, use_groups: bool) -> list[tuple[float, float]]:
     return [(each.objective, each.disparity) for each in figures]
 
 
+def frozen_frontier(scorer: Any, train: Any, test: Any) -> list[tuple[float, float]]:
+    """The same for thresholds by group on a frozen scorer."""
+    problems = (dr.Problem(dr.equalized_odds(slack)) for slack in SLACKS)
+    models = (dr.from_scorer(scorer, *train, problem=problem, by_group=True) for problem in problems)
+    return [quality(lambda x, g, model=model: model.probabilities(x, g)[:, 1], *test) for model in models]
+
+
 def run() -> None:
-    found = defaultdict(list)
+    found, frontiers = defaultdict(list), []
     for seed in SEEDS:
         splits = prepare(named_source("adult"), seed=seed).splits
         train, test = (
@@ -74,15 +80,13 @@ def run() -> None:
         for name, (work, repeats) in contenders.items():
             seconds, decide = timed(work, repeats)
             found[name].append((seconds, quality(decide, *train)[1], *quality(decide, *test)))
+        frontiers.append(np.hstack([frontier(splits), frozen_frontier(scorer, train, test)]))
     means = [(name, *np.mean(values, axis=0).tolist()) for name, values in found.items()]
     header = ["tool", "CPU s", "train gap", "test error", "test gap", "our time / theirs"]
     for title, rows in (("Training, group unseen", means[:3]), ("A frozen scorer, group seen", means[3:])):
         show(title, header, [(*row, rows[0][1] / row[1]) for row in rows])
-    blind, seeing = (
-        np.mean([frontier(seed, use) for seed in SEEDS], axis=0).tolist() for use in (False, True)
-    )
     show(
         "Our frontier on the test rows",
-        ["slack", "error, group unseen", "gap", "error, group seen", "gap"],
-        [(slack, *a, *b) for slack, a, b in zip(SLACKS, blind, seeing, strict=True)],
+        ["slack", "error, group unseen", "gap", "error, frozen scorer", "gap"],
+        np.c_[SLACKS, np.mean(frontiers, axis=0)].tolist(),
     )
