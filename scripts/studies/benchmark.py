@@ -33,8 +33,8 @@ def population(rows: int, features: int, seed: int = 0) -> tuple[Tensor, Tensor,
     return x, (x[:, :3].sum(1) + torch.randn(rows, generator=random) > 0.5).long(), group
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(100, 64), nn.ReLU(), nn.Linear(64, 1))
+def mlp(hidden: int = 64) -> nn.Module:
+    return nn.Sequential(nn.Linear(100, hidden), nn.ReLU(), nn.Linear(hidden, 1))
 
 
 def in_turn(title: str, contenders: dict[str, Callable[[], Any]]) -> None:
@@ -114,14 +114,18 @@ def inference() -> None:
         },
     )
 
-    member = mlp().double().requires_grad_(False)
-    in_turn(
-        "A million rows, five MLP members",
-        {
-            "one member in float64": lambda: torch.cat([member(block.double()) for block in x.split(4096)]),
-            "varbin": deciding([mlp() for _ in range(5)], dr.VarBin()),
-        },
-    )
+    def scoring(member: nn.Module) -> Callable[[], Tensor]:
+        member.double().requires_grad_(False)
+        return lambda: torch.cat([member(block.double()) for block in x.split(4096)])
+
+    for hidden in (64, 256):
+        in_turn(
+            f"A million rows, five MLP members with {hidden} hidden units",
+            {
+                "one member in float64": scoring(mlp(hidden)),
+                "varbin": deciding([mlp(hidden) for _ in range(5)], dr.VarBin()),
+            },
+        )
 
 
 def measure(command: list[str], folder: str, repeats: int = 1) -> tuple[float, float]:

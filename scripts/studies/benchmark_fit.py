@@ -29,8 +29,14 @@ def quality(decide: peers.Decide, x: Any, y: Any, group: Any) -> tuple[float, fl
     return np.abs(yes - y).mean(), np.abs(gaps).max()
 
 
-def ours(train: Any, seed: int) -> peers.Decide:
-    model = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), train, dr.VarBin(seed=seed))[1].models["varbin"]
+def flips(decide: peers.Decide, x: Any, _: Any, group: Any) -> float:
+    """The expected share of rows that two calls answer differently."""
+    yes = np.asarray(decide(x, group), float)
+    return np.mean(2 * yes * (1 - yes))
+
+
+def ours(train: Any, strategy: Any) -> peers.Decide:
+    model = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), train, strategy)[1].models[strategy.name]
     return lambda x, _: model(torch.from_numpy(x)).numpy()
 
 
@@ -69,7 +75,8 @@ def run() -> None:
         )
         scorer = peers.logistic(*train[:2])
         contenders = {  # the cheap ones are timed thrice, so that first-call imports do not count
-            "derand_torch, varbin": (partial(ours, splits["train"], seed), 3),
+            "derand_torch, varbin": (partial(ours, splits["train"], dr.VarBin(seed=seed)), 3),
+            "derand_torch, auto": (partial(ours, splits["train"], dr.Auto(seed=seed)), 1),
             "ExponentiatedGradient": (partial(peers.exponentiated_gradient, *train), 1),
             "Cooper, 2,000 steps": (partial(peers.cooper_lagrangian, *train), 1),
             "derand_torch, from_scorer": (partial(ours_frozen, scorer, *train), 3),
@@ -79,11 +86,13 @@ def run() -> None:
         }
         for name, (work, repeats) in contenders.items():
             seconds, decide = timed(work, repeats)
-            found[name].append((seconds, quality(decide, *train)[1], *quality(decide, *test)))
+            found[name].append(
+                (seconds, quality(decide, *train)[1], *quality(decide, *test), flips(decide, *test))
+            )
         frontiers.append(np.hstack([frontier(splits), frozen_frontier(scorer, train, test)]))
     means = [(name, *np.mean(values, axis=0).tolist()) for name, values in found.items()]
-    header = ["tool", "CPU s", "train gap", "test error", "test gap", "our time / theirs"]
-    for title, rows in (("Training, group unseen", means[:3]), ("A frozen scorer, group seen", means[3:])):
+    header = ["tool", "CPU s", "train gap", "test error", "test gap", "flips", "our time / theirs"]
+    for title, rows in (("Training, group unseen", means[:4]), ("A frozen scorer, group seen", means[4:])):
         show(title, header, [(*row, rows[0][1] / row[1]) for row in rows])
     show(
         "Our frontier on the test rows",
