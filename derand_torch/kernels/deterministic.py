@@ -16,7 +16,7 @@ from derand_torch.kernels.part import Part
 from derand_torch.kernels.projection import View
 from derand_torch.kernels.selectors import Selector
 
-_BLOCK = 2**16  # rows decided at once, so that memory does not grow with the batch
+_BLOCK = 2**18  # rows decided at once, so that memory does not grow with the batch
 
 
 class Explanation(NamedTuple):
