@@ -13,6 +13,7 @@ from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import Evidence, Strategy, generator, weights_of
 from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import Space, fit_clusters
+from derand_torch.strategies.repair import repaired
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,8 @@ def _assign(program: Program, terms: Tensor, weights: Tensor, strict: bool) -> T
     No member is preferred for staying near the ensemble. The search would then offset that member's bias
     with the few clusters that are extreme by chance, and drift more on new rows.
     """
-    errors = terms - (terms * weights[:, None]).sum(1, keepdim=True)
+    expected = (terms * weights[:, None]).sum(1, keepdim=True)
+    errors = terms - expected
     by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
     finalists = by_weight[cancelling_choices(torch.cat([errors, program.goal(errors)], dim=2)[:, by_weight])]
     if not strict:
@@ -70,4 +72,5 @@ def _assign(program: Program, terms: Tensor, weights: Tensor, strict: bool) -> T
     for options, chosen in zip(terms, finalists.T, strict=True):
         totals += options[chosen]
     violations = torch.cat([program.violation(some) for some in totals.split(64)])
-    return finalists[violations.clamp(min=0).argmin()]
+    allowed = max(0.0, program.violation(expected.sum((0, 1))).item())  # the ensemble's own
+    return repaired(program, terms, finalists[violations.clamp(min=allowed).argmin()], allowed)

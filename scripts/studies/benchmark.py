@@ -116,7 +116,7 @@ def inference() -> None:
 
     def scoring(member: nn.Module) -> Callable[[], Tensor]:
         member.double().requires_grad_(False)
-        return lambda: torch.cat([member(block.double()) for block in x.split(4096)])
+        return lambda: torch.cat([member(block.double()) for block in x.split(2048)])
 
     for hidden in (64, 256):
         in_turn(

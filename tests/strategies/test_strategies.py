@@ -10,10 +10,12 @@ import derand_torch as dr
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.projection import Grid, View
 from derand_torch.rates.labels import Labels
+from derand_torch.rates.program import Program
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import CLUSTERINGS, Space, fit_clusters
 from derand_torch.strategies.orderliness import Neighbours
+from derand_torch.strategies.repair import repaired
 
 X, Y, GROUP = people(4000)
 WEIGHTS = torch.tensor([0.4, 0.35, 0.25])
@@ -106,6 +108,22 @@ def test_the_beam_search_matches_brute_force():
 
 def gaps(decisions):
     return rates(decisions).view(2, 2).diff().abs().max().item()
+
+
+def test_repair_moves_clusters_until_the_constraints_hold():
+    rows = Rows([Inputs((X,))], Labels.of(Y, GROUP))
+    program = Program.of(dr.Problem(dr.equalized_odds(gaps(F))), 1, rows.labels)
+    votes, cluster = (
+        torch.stack([member(X)[:, 0] > 0 for member in MEMBERS], 1).long(),
+        torch.arange(len(X)) % 40,
+    )
+    tables = torch.stack([program.table(votes[cluster == c], rows.labels[cluster == c]) for c in range(40)])
+    terms, start = program.terms(tables, whole=program.census(rows.labels)), torch.zeros(40, dtype=torch.long)
+    before, after = (
+        gaps(votes.gather(1, choice[cluster, None])[:, 0].double())
+        for choice in (start, repaired(program, terms, start, 0.0))
+    )
+    assert after <= gaps(F) < before
 
 
 def test_auto_meets_constraints_that_the_ensemble_only_just_meets():
