@@ -11,7 +11,7 @@ _OBJECTIVE_WEIGHT = 0.05  # enough to choose among moves that help the constrain
 
 
 def repaired(program: Program, terms: Tensor, choice: Tensor, allowed: float) -> Tensor:
-    """`choice` `[clusters]`, moved towards an `allowed` violation. `terms` is `[clusters, members, terms]`."""
+    """`choice` `[clusters]`, moved towards an `allowed` violation, for terms `[clusters, members, terms]`."""
     clusters, members, _ = terms.shape
     every, choice = torch.arange(clusters), choice.clone()
     stride = -(-clusters * members * max(1, len(program.limits)) // _WORK)
