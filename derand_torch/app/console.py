@@ -81,6 +81,9 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
             say(f"{name} {note}.")
     for note in outcome.notes:
         say(f"Warning: {note}")
+    if (missed := outcome.unmet(outcome.chosen)) and not outcome.unmet("stochastic"):
+        fix = "Loosen them, or merge small groups" if outcome.chosen == "auto" else "Try +strategy=auto"
+        say(f"Warning: {outcome.chosen} misses constraints on train, at worst {missed[0]}. {fix}.")
     say(f"Model:  {out / 'models' / outcome.chosen}")
     say(f"Report: {out / 'report.html'}")
 
@@ -93,7 +96,7 @@ def _results_table(outcome: "Outcome") -> Table:
     for method, rows in outcome.results.groupby("method", sort=False):
         train, *_, test = by_split = list(rows.itertuples())
         cells = [
-            f"{r.objective:.4f}" + (f" ({_signed(r.violation)})" if constrained else "") for r in by_split
+            _objective(r.objective) + (f" ({_signed(r.violation)})" if constrained else "") for r in by_split
         ]
         cells += [_number(test.drift), _number(test.orderliness, ".0%")]
         if constrained:
@@ -108,6 +111,11 @@ def _show(table: Table) -> None:
     console = _console()
     needed = console.measure(table, options=console.options.update_width(160)).maximum
     _console(width=max(console.width, needed)).print(table)
+
+
+def _objective(value: float) -> str:
+    """Squared errors can be too small for four decimals."""
+    return format(round(value, 9) + 0.0, ".6f" if 1e-9 < abs(value) < 0.01 else ".4f")
 
 
 def _signed(violation: float) -> str:

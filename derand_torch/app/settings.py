@@ -43,6 +43,8 @@ def build_task(config: Config) -> Task:
     ):
         if not isinstance(value, int | float):
             raise DerandError(f"{key} must be a number, not {value!r}.")
+        if value > 1:
+            raise DerandError(f"{key} is a share of at most 1. For {value:g}%, write {value / 100:g}.")
     task = _build(config["task"])
     if config["frontier"]["at"] is not None and not task.frontier_slacks():
         raise DerandError(

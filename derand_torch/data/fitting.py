@@ -91,7 +91,10 @@ def fit_attributes(
                 f"{named} leaves the single group {group.levels[0]!r}, with none to compare. {fix}"
             )
         if any(MISSING_LEVEL in name.split(" & ") for name in group.codes):
-            notes.append(f"Rows with no value in a group column count under the level {MISSING_LEVEL!r}.")
+            notes.append(
+                f"Rows whose group is empty, ? or NA count under the level {MISSING_LEVEL!r}. "
+                "If NA is a group's name, spell it out in the file."
+            )
         attributes[GROUP] = group
     for name, column in roles.slices.items():
         attributes[name], _ = fit_attribute([label_column(labels, column, derived)])

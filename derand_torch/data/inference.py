@@ -12,6 +12,7 @@ from derand_torch.data.values import parse_booleans, parse_numbers
 from derand_torch.errors import DerandError
 
 FEW = 20  # a column with no more distinct values than this can always be a category
+MANY = 100  # levels, above which a category with few rows for each is suspect
 LEAK_ROWS = 20_000
 LEAK_SHARE = 0.8  # of the target's variance
 EMPTY, ID_LIKE = "empty in the training rows", "an id or free text"
@@ -68,12 +69,24 @@ def _counts_rows(numbers: np.ndarray, spread: float) -> bool:
     )
 
 
+def _looks_like_accounts(numbers: np.ndarray) -> bool:
+    """Whether they never repeat, and all have one length of seven or more digits, as amounts rarely do."""
+    return (
+        _counts_rows(numbers, spread=np.inf)
+        and len(f"{numbers.max():.0f}") == len(f"{numbers.min():.0f}") >= 7
+    )
+
+
 def suspicion(feature: Feature, column: pd.Series, y: np.ndarray) -> str | None:
     """A warning about a feature that is nearly numeric, counts the rows, or gives the target `y` away."""
     advice = "If so, list it in dataset.drop."
     if feature.type == "number" and _counts_rows(parse_numbers(column)[0], spread=4):
         return f"Column {feature.column!r} numbers the rows and may be an id. {advice}"
+    if feature.type == "number" and _looks_like_accounts(parse_numbers(column)[0]):
+        return f"Column {feature.column!r} holds long whole numbers that differ, and may be an id. {advice}"
     if isinstance(feature, Category):
+        if (levels := len(feature.levels)) > max(MANY, len(column) / 20):
+            return f"Column {feature.column!r} puts {levels} values in the model, and may be an id. {advice}"
         numbers, unreadable = parse_numbers(column)
         if 0 < unreadable.sum() < 0.2 * np.isfinite(numbers).sum():
             return f"{cell(column, unreadable)}, among numbers, so the column is read as categories."

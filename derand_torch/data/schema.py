@@ -169,5 +169,5 @@ class Schema:
 def warn_of_unseen(unseen: Mapping[str, int]) -> None:
     if unseen:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
-        message = f"Values that were unseen or rare in training are encoded as unknown: {counts}."
+        message = f"Missing values, or ones unseen or rare in training, are encoded as unknown: {counts}."
         warnings.warn(message, DerandWarning, stacklevel=3)

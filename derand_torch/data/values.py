@@ -111,7 +111,7 @@ def _readings(texts: pa.Array) -> list[np.ndarray]:
     texts = pc.utf8_normalize(texts, "NFKC")  # full-width digits, and spaces that do not break
     divisor = np.where(matches(texts, ".*%"), 100.0, 1.0)
     for pattern, replacement in (
-        (rf"[{_GAPS}]*[$€£¥₹][{_GAPS}]*|[{_GAPS}]*%$|^'", ""),
+        (rf"[{_GAPS}]*(?:[$€£¥₹]|USD|EUR|GBP|CHF|JPY)[{_GAPS}]*|[{_GAPS}]*%$|^'", ""),
         ("[−–]", "-"),
         (r"^\((.+)\)$", r"-\1"),  # as accountants write a negative number
         (r"^(.+)-$", r"-\1"),

@@ -156,7 +156,8 @@ class Program:
                 where = " and ".join(f"{name}={spell(value)}" for name, value in rate.where)
                 raise DerandError(
                     f"{rate} is undefined: the {rows} rows{f' with {where}' if where else ''} include no "
-                    f"{rate.definition.needs}. Merge or leave out that group, or use a rate that it has."
+                    f"{rate.definition.needs}. Merge that group (for a table, raise dataset.min_group_size), "
+                    "leave it out, or use a rate that it has."
                 )
 
     def _plain(self, terms: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from derand_torch.kernels.output import Output
 
 _EDGE_WIDTH = 0.02  # of the sigmoid that stands for a bin's edge, on the scale of 0 to 1
+_SHARPNESS = 4.0  # of the softmax that stands for deciding a class
 
 
 def _full_precision(scores: Tensor) -> Tensor:
@@ -34,6 +35,11 @@ def logistic(output: Output, scores: Tensor, costs: Tensor) -> Tensor:
     if output.kind == "multiclass":
         return (costs * scores.log_softmax(1)).sum() / len(scores)
     return (costs.abs() * F.softplus(costs.sign() * scores)).sum() / len(scores)
+
+
+def expected_cost(scores: Tensor, costs: Tensor) -> Tensor:
+    """The cost of drawing a class by a sharp softmax. It is not convex, but close to the true cost."""
+    return (costs * (_SHARPNESS * _full_precision(scores)).softmax(1)).sum() / len(scores)
 
 
 def hinge(output: Output, scores: Tensor, costs: Tensor, gains: Tensor) -> Tensor:

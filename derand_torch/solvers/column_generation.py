@@ -14,6 +14,9 @@ from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import mix
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
+_PLAIN_SHARE = (
+    0.2  # of the usual loss beside the expected cost, whose gradient vanishes on confident mistakes
+)
 
 
 def rounds(program: Program) -> int:
@@ -46,10 +49,16 @@ class ColumnGeneration(Solver):
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
         table = self._costs if own_loss is None else self._limit_costs
         costs = table.index_select(0, self.program.cells(labels))
-        if self.program.output.kind == "regression":
+        output = self.program.output
+        if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
+        elif output.kind == "multiclass" and len(self.program.limits):
+            # Costs flatten log loss's target, and unlike two classes there is no threshold search to mend it.
+            surrogate = surrogates.expected_cost(scores, costs)
+            if own_loss is None:
+                own_loss = _PLAIN_SHARE * surrogates.plain(output, scores, labels.y)
         else:
-            surrogate = surrogates.logistic(self.program.output, scores, costs)
+            surrogate = surrogates.logistic(output, scores, costs)
         return surrogate if own_loss is None else surrogate + self._own_share * own_loss
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:

@@ -26,7 +26,9 @@ def review(ensemble: Ensemble, program: Program, labels: Labels) -> list[str]:
             f"Unmet: {'; '.join(at_fault[:5])}{more}. Loosen them, train longer, or use a larger model."
         ]
     constant_terms = constants(program, labels)[1]
-    losses = torch.where(program.violation(constant_terms) <= 0, program.loss(constant_terms), torch.inf)
+    # A constant class that breaks the constraints is no rival, but any regression should beat the mean.
+    rivals = (program.violation(constant_terms) <= 0) | (program.output.kind == "regression")
+    losses = torch.where(rivals, program.loss(constant_terms), torch.inf)
     constant, best = losses.min().item(), program.loss(pool.terms).min().item()
     gain = constant - program.loss(terms).item()
     if (
@@ -37,7 +39,7 @@ def review(ensemble: Ensemble, program: Program, labels: Labels) -> list[str]:
         value = program.figures(constant_terms[losses.argmin()]).objective
         return [
             f"The model is hardly better than a constant answer: {program.problem.objective} is "
-            f"{figures.objective:.4f} on the training rows, and the constant's is {value:.4f}. "
+            f"{figures.objective:.4g} on the training rows, and the constant's is {value:.4g}. "
             "Loosen the constraints, merge small groups, or add features."
         ]
     return []

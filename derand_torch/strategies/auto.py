@@ -75,6 +75,8 @@ class Auto(Strategy):
                 reason += "it came closest"
             elif least[1] > good_loss:
                 reason += "it has the best objective of those"
+            elif len(finalists) == 1:
+                reason += "it alone also kept the objective"
             else:
                 reason += f"it is the most orderly of the {len(finalists)} that also kept the objective"
         chosen.model.origin = {"chose": chosen.name, "note": f"chose {chosen.name}: {reason}"}

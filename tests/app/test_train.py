@@ -166,6 +166,8 @@ def test_a_point_of_the_frontier_is_saved_without_training_again(derand, table):
         ("seed=x", "seed must be a whole number"),
         ("task.slack=-1", "0 or more"),
         ("task.slack=big", "must be a number"),
+        ("task.slack=2", "For 2%, write 0.02"),
+        ("task.constraints=four_fifths()", "Add task=custom"),
         ("task=roc_matching", "dataset.protected"),
         ("dataset.groups=[]", "dataset.groups"),
         ("dataset.positive=>50K", "'>50K'"),

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -165,6 +166,16 @@ def test_suspect_columns_are_noted_and_ids_stay_out_of_the_schema(fit, loans):
     assert notes.keys() == expected.keys()
     assert all(words in notes[name] for name, words in expected.items())
     assert "example.org" not in json.dumps(data.schema.to_json())
+
+
+def test_ids_that_repeat_or_are_numbers_draw_a_warning_and_money_does_not(fit, loans):
+    random, many = np.random.default_rng(0), pd.concat([loans] * 30, ignore_index=True)
+    many["customer"] = [f"C{number}" for number in random.integers(400, size=len(many))]
+    many["account"] = random.choice(10**8, len(many), replace=False) + 10**8
+    many["fee"] = [f"{amount:.2f} EUR" for amount in random.lognormal(5, size=len(many))]
+    data = fit(many)
+    assert {note.split("'")[1] for note in data.notes if "may be an id" in note} == {"customer", "account"}
+    assert data.schema.input_types["fee"] == "number"
 
 
 def test_a_group_with_no_positives_is_named(fit, loans):

@@ -57,6 +57,20 @@ def test_per_class_constraints_with_three_classes(solver):
     assert torch.stack(p, 1).gather(1, y[:, None]).mean() > 0.5
 
 
+def test_parity_over_classes_costs_no_more_than_ignoring_the_feature_that_shows_the_group():
+    x, _, group = people(3000)
+    fair_part = x[:, 1] + x[:, 2]
+    y = torch.bucketize(fair_part + 0.2 * x[:, 0] + 0.6 * x[:, 3], torch.tensor([-1.0, 0.0, 1.0]))
+    x = x[:, :3]
+    blind = torch.bucketize(fair_part + 0.15, torch.tensor([-1.0, 0.0, 1.0]))
+    slack = max(spread(blind == label, group) for label in range(4))
+    figures = reported(
+        fit(dr.Linear(dr.Problem(dr.demographic_parity(slack)), x, 4), (x, y, group), steps=150)[0]
+    )
+    assert figures.violation <= 0
+    assert figures.objective <= (blind != y).double().mean() + 0.005
+
+
 def test_a_hundred_groups():
     x, y, group = people(10_000, groups=100)
     lagrangian = _fit(dr.demographic_parity(0.25), batch=(x, y, group))

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from derand_torch.app.overrides import rewrite
-from derand_torch.app.settings import CONF
+from derand_torch.app.settings import CONF, options
 from derand_torch.errors import DerandError
 
 _command: list[str] = []  # how this program was started, up to its overrides
@@ -57,5 +57,9 @@ def job(composed: DictConfig) -> None:
 def _one_line(error: Exception) -> str:
     if match := re.search(r"Could not override '(\w+)\.(\S+)'\.", str(error)):
         group, key = match.groups()
-        return f"The chosen {group} has no setting {key!r}. See its settings with --cfg job."
+        owners = [
+            f"{group}={name}" for name, node in options(group).items() if key in node and name[0] != "_"
+        ]
+        fix = f"Add {' or '.join(owners)}." if owners else "See its settings with --cfg job."
+        return f"The chosen {group} has no setting {key!r}. {fix}"
     return " ".join(str(error).split())
