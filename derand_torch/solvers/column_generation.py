@@ -11,9 +11,10 @@ from derand_torch.rates.labels import Labels
 from derand_torch.rates.program import Program
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants
 from derand_torch.solvers.cuts import Cuts
-from derand_torch.solvers.mixing import mix
+from derand_torch.solvers.mixing import Mixture, mix
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
+_NEAR = 0.15  # multipliers within this share of the duals have reached them
 _PLAIN_SHARE = (
     0.2  # of the usual loss beside the expected cost, whose gradient vanishes on confident mistakes
 )
@@ -72,9 +73,21 @@ class ColumnGeneration(Solver):
             table = torch.stack([*accepted, self.census[:, -1]], dim=1)
             snapshots.add(step, -torch.stack(edges)[None], program.terms(table)[None])
         if len(self.multipliers) > 1:
-            duals = mix(snapshots.terms, program.goal, program.limits, penalty=PENALTY).multipliers
-            self.multipliers = self.multipliers.lerp(duals, self.step_size)
+            mixture = mix(snapshots.terms, program.goal, program.limits, penalty=PENALTY)
+            if self._is_stalled(mixture, snapshots.source == step):
+                self.multipliers[len(program.goal) :] = 0  # the way back to the duals passes new members
+            else:
+                self.multipliers = self.multipliers.lerp(mixture.multipliers, self.step_size)
             self._set_costs()
+
+    def _is_stalled(self, mixture: Mixture, newest: Tensor) -> bool:
+        """Whether the multipliers have reached the duals, yet gave nothing that a feasible mixture uses.
+
+        The surrogate can miss the better members that large duals point to. Staying would repeat that miss.
+        """
+        own, duals = (each[len(self.program.goal) :] for each in (self.multipliers, mixture.multipliers))
+        arrived = (own - duals).abs().sum() < _NEAR * duals.sum()
+        return bool(arrived and mixture.slack <= 0 and not mixture.weights[newest].any())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
