@@ -71,6 +71,26 @@ def test_parity_over_classes_costs_no_more_than_ignoring_the_feature_that_shows_
     assert figures.objective <= (blind != y).double().mean() + 0.005
 
 
+def test_rare_positives_in_four_groups_cost_no_more_than_in_fairlearn():
+    reductions = pytest.importorskip("fairlearn.reductions")
+    from sklearn.linear_model import LogisticRegression
+
+    torch.manual_seed(0)
+    group = torch.randint(4, (4000,))
+    x = torch.randn(4000, 8) + 0.4 * torch.randn(4, 8)[group]
+    score = x @ torch.randn(8) + torch.randn(4000)
+    y = (score > score.quantile(0.85)).long()
+    peer = reductions.ExponentiatedGradient(
+        LogisticRegression(), reductions.EqualizedOdds(difference_bound=0.01)
+    )
+    peer.fit(x.numpy(), y.numpy(), sensitive_features=group.numpy())
+    p = torch.tensor(peer._pmf_predict(x.numpy())[:, 1])
+    slack = max(spread(p[y == label], group[y == label]) for label in (0, 1))
+    figures = reported(fit(dr.Linear(dr.Problem(dr.equalized_odds(slack)), x), (x, y, group), steps=360)[0])
+    assert figures.violation <= 0
+    assert figures.objective <= (p - y).abs().mean() + 0.005
+
+
 def test_a_hundred_groups():
     x, y, group = people(10_000, groups=100)
     lagrangian = _fit(dr.demographic_parity(0.25), batch=(x, y, group))
