@@ -91,7 +91,7 @@ def test_any_bytes_give_a_table_or_one_line(path, content):
         (b"a,b\n1,2\na,b\n", "Row 3 .* repeats the header"),
         (b"a,b,c\nx,y,2\nTotal,,2\n", "Row 3 .* total"),
         (b"a,b\n\xc3\xa9,\xe9\n", "dataset.encoding"),
-        (gzip.compress(b"a,b\n1,2\n" * 99)[:-9], "damaged"),
+        (gzip.compress(b"a,b\n1,2\n" * 99, mtime=0)[:-9], "damaged"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04 and no more", "damaged"),
         (b"\xd0\xcf\x11\xe0" + bytes(20), "Save it as CSV"),

@@ -75,7 +75,7 @@ def test_rare_positives_in_four_groups_cost_no_more_than_in_fairlearn():
     reductions = pytest.importorskip("fairlearn.reductions")
     from sklearn.linear_model import LogisticRegression
 
-    torch.manual_seed(0)
+    torch.manual_seed(2)  # rows on which column generation stalls unless it restarts
     group = torch.randint(4, (4000,))
     x = torch.randn(4000, 8) + 0.4 * torch.randn(4, 8)[group]
     score = x @ torch.randn(8) + torch.randn(4000)
