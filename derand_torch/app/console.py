@@ -82,8 +82,11 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
     for note in outcome.notes:
         say(f"Warning: {note}")
     if (missed := outcome.unmet(outcome.chosen)) and not outcome.unmet("stochastic"):
-        fix = "Loosen them, or merge small groups" if outcome.chosen == "auto" else "Try +strategy=auto"
-        say(f"Warning: {outcome.chosen} misses constraints on train, at worst {missed[0]}. {fix}.")
+        miss = f"{outcome.chosen} misses constraints on train, at worst {missed[0]}."
+        if outcome.chosen == "auto":
+            say(f"Warning: {miss} Loosen them, or merge small groups.")
+        else:  # the others do not aim to meet them
+            say(f"{miss} Try +strategy=auto.")
     say(f"Model:  {out / 'models' / outcome.chosen}")
     say(f"Report: {out / 'report.html'}")
 
