@@ -80,10 +80,12 @@ def _looks_like_accounts(numbers: np.ndarray) -> bool:
 def suspicion(feature: Feature, column: pd.Series, y: np.ndarray) -> str | None:
     """A warning about a feature that is nearly numeric, counts the rows, or gives the target `y` away."""
     advice = "If so, list it in dataset.drop."
-    if feature.type == "number" and _counts_rows(parse_numbers(column)[0], spread=4):
-        return f"Column {feature.column!r} numbers the rows and may be an id. {advice}"
-    if feature.type == "number" and _looks_like_accounts(parse_numbers(column)[0]):
-        return f"Column {feature.column!r} holds long whole numbers that differ, and may be an id. {advice}"
+    if feature.type == "number":
+        numbers, name = parse_numbers(column)[0], feature.column
+        if _counts_rows(numbers, spread=4):
+            return f"Column {name!r} numbers the rows and may be an id. {advice}"
+        if _looks_like_accounts(numbers):
+            return f"Column {name!r} holds long whole numbers that differ, and may be an id. {advice}"
     if isinstance(feature, Category):
         if (levels := len(feature.levels)) > max(MANY, len(column) / 20):
             return f"Column {feature.column!r} puts {levels} values in the model, and may be an id. {advice}"

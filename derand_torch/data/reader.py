@@ -29,10 +29,8 @@ from derand_torch.data.rows import (
     sheet_rows,
     text_rows,
 )
-from derand_torch.data.values import decimal_marks, to_levels, to_numbers
+from derand_torch.data.values import decimal_marks
 from derand_torch.errors import DerandError, DerandWarning
-
-__all__ = ["count_rows", "read_chunks", "read_table", "to_levels", "to_numbers"]
 
 CHUNK_CELLS = 1_000_000
 # Ids stay exact beside missing values, and text stays in Arrow's memory.

@@ -15,9 +15,7 @@ from derand_torch.solvers.mixing import Mixture, mix
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
 _NEAR = 0.15  # multipliers within this share of the duals have reached them
-_PLAIN_SHARE = (
-    0.2  # of the usual loss beside the expected cost, whose gradient vanishes on confident mistakes
-)
+_PLAIN_SHARE = 0.2  # of the usual loss, since the expected cost has no gradient on confident mistakes
 
 
 def rounds(program: Program) -> int:

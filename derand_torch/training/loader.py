@@ -59,6 +59,6 @@ class TensorBatches:
             generator.manual_seed(self.seed * 1_000_003 + index)
             starts = torch.randint(rows, (size // run, 1), generator=generator)
             chosen: Tensor = (starts + torch.arange(run)).flatten()[self._share] % rows
-            return self.data.map(lambda x: x.index_select(0, chosen)).args
+            return self.data.select(chosen).args
 
         return batch_at

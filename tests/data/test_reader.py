@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from derand_torch.data import reader
 from derand_torch.data.dates import parse_dates
-from derand_torch.data.reader import count_rows, read_chunks, read_table, to_numbers
+from derand_torch.data.reader import count_rows, read_chunks, read_table
 from derand_torch.data.source import ReadOptions
+from derand_torch.data.values import to_numbers
 from derand_torch.errors import DerandError, DerandWarning
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
