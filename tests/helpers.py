@@ -1,6 +1,12 @@
-"""Small data and a quiet Trainer, shared by the tests."""
+"""Small data, a quiet Trainer and a runner of examples, shared by the tests."""
+
+import re
+import shlex
 
 import torch
+
+BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+TRAIN = re.compile(r"^(python train\.py|scripts/run)\b")
 
 
 def people(rows=2000, seed=0, groups=2, features=5):
@@ -35,3 +41,17 @@ def fit(module, batch, *strategies, steps=90, lagrangian=None, **settings):
     runner = trainer(lagrangian, post, max_steps=steps, **settings)
     runner.fit(module, TensorBatches(runner, batch, None, steps, 0))
     return lagrangian, post
+
+
+def run_examples(page, derand):
+    """Run a page's Python blocks and commands in order, but no console blocks."""
+    namespace = {"__name__": "example"}
+    for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), namespace)
+            continue
+        for line in block.replace("\\\n", " ").splitlines():
+            command, *arguments = shlex.split(TRAIN.sub("derand train", line), comments=True) or [""]
+            if command == "derand":
+                code, _, err = derand(*arguments)
+                assert code == 0, f"{line}\n{err}"

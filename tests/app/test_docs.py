@@ -1,17 +1,15 @@
 """Runs each page's Python blocks and commands, in order, in an empty folder, but no console blocks."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
+from helpers import BLOCK, run_examples
 
 from derand_torch.app.overrides import config_keys
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-TRAIN = re.compile(r"^(python train\.py|scripts/run)\b")
 
 
 def text(page):
@@ -22,16 +20,7 @@ def text(page):
     "page", [page for page in PAGES if BLOCK.search(text(page))], ids=lambda page: page.name
 )
 def test_the_examples_run(page, derand):
-    namespace = {"__name__": "example"}
-    for language, block in BLOCK.findall(text(page)):
-        if language == "python":
-            exec(compile(block, page.name, "exec"), namespace)
-            continue
-        for line in block.replace("\\\n", " ").splitlines():
-            command, *arguments = shlex.split(TRAIN.sub("derand train", line), comments=True) or [""]
-            if command == "derand":
-                code, _, err = derand(*arguments)
-                assert code == 0, f"{line}\n{err}"
+    run_examples(page, derand)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

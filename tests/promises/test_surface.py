@@ -1,4 +1,4 @@
-"""Pins what programs may rely on. Lines may be added to surface.txt, but never changed or removed."""
+"""Pins what programs may rely on. The product may offer more than surface.txt lists, but never less."""
 
 import argparse
 import inspect
@@ -25,6 +25,10 @@ METHODS = {
     Model: ["forward", "predict", "explain", "encode"],
     StableModel: ["predict", "probabilities"],
 }
+
+
+def pinned(*kinds):
+    return {line for line in PINNED if line.startswith(kinds)}
 
 
 def parameters(name, function):
@@ -56,7 +60,14 @@ def surface():
 
 
 def test_names_signatures_flags_and_config_keys():
-    assert set(surface()) == {line for line in PINNED if not line.startswith(("metric", "column"))}
+    assert pinned("python", "command", "config") - set(surface()) == set()
+
+
+def test_no_function_gains_a_required_argument():
+    released = {line.split()[1] for line in pinned("python")}
+    added = (line.split() for line in set(surface()) - pinned("python") if line.startswith("python"))
+    arguments = [words for words in added if words[1] in released and not words[2].startswith("var_")]
+    assert [words for words in arguments if "=" not in words[3]] == []
 
 
 def test_metric_and_column_names(derand, table, runs, project):
@@ -65,7 +76,7 @@ def test_metric_and_column_names(derand, table, runs, project):
     for name in ("results", "splits", "frontier"):
         header = (project / "run" / f"{name}.csv").read_text().splitlines()[0].split(",")
         found |= {f"column {name}.csv {position} {column}" for position, column in enumerate(header)}
-    assert found == {line for line in PINNED if line.startswith(("metric", "column"))}
+    assert pinned("metric", "column") - found == set()
 
 
 def test_loading_imports_no_training_stack():
