@@ -106,3 +106,11 @@ def table(project):
     frame["repaid"] = [["no", "yes"][label] for label in y]
     frame.to_csv("loans.csv", index=False)
     return ["dataset=table", "dataset.path=loans.csv", "dataset.target=repaid", "dataset.groups=[sex]"]
+
+
+@pytest.fixture(scope="session")
+def adult():
+    from derand_torch.datasets import named_source
+    from derand_torch.encoding.prepare import prepare
+
+    return prepare(named_source("adult"), seed=0)

@@ -11,23 +11,25 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.data.cells import find_columns
-from derand_torch.data.dates import parse_dates
-from derand_torch.data.options import ReadOptions
-from derand_torch.data.schema import GROUP, Schema
-from derand_torch.data.values import to_levels, to_numbers
+from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.export.files import encoded_chunks
-from derand_torch.export.model import Model
 from derand_torch.guarantees.certificate import Certificate, certify
 from derand_torch.guarantees.subgroups import Metric, Partition
 from derand_torch.rates.basic import error, squared_error
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, from_json, to_json
-from derand_torch.rates.program import Program
+from derand_torch.saving.chunks import encoded_chunks
+from derand_torch.saving.model import Model
 from derand_torch.solvers.rows import Rows
+from derand_torch.tables.dates import parse_dates
+from derand_torch.tables.options import ReadOptions
+from derand_torch.tables.text import find_columns
+from derand_torch.tables.values import to_levels, to_numbers
 
-_BANDS, _FEW_VALUES = 5, 12  # a column of more numbers than that is cut into bands
+# A column of more numbers than that is cut into bands.
+_BANDS = 5
+_FEW_VALUES = 12
 _BLOCK = 2**16
 
 
@@ -57,24 +59,26 @@ class Audited:
         return Audited(model, schema, whole, Labels.join(labels), torch.cat(decisions))
 
     def certificate(self, confidence: float) -> Certificate:
-        module, name = self.model.module, self.model.strategy or "model"
+        module = self.model.module
+        name = self.model.strategy or "model"
         for column, codes in self.labels.attributes.items():
             if unseen := int((codes < 0).sum()):
                 message = f"{unseen:,} rows have a {column} that training did not see. No gap covers them."
                 warnings.warn(message, DerandWarning, stacklevel=2)
-        program = Program(self._problem(), module.members.output, self.labels)
+        compiled = CompiledProblem(self._problem(), module.members.output, self.labels)
         blocks = (slice(start, start + _BLOCK) for start in range(0, len(self.labels), _BLOCK))
-        table = torch.stack([program.table(self.decisions[b, None], self.labels[b])[0] for b in blocks]).sum(
+        table = torch.stack([compiled.table(self.decisions[b, None], self.labels[b])[0] for b in blocks]).sum(
             0
         )
         rows = Rows([], self.labels)  # the decisions are counted, so the features need not be kept
         return certify(
-            program, {name: module}, rows, confidence=confidence, rows_name="audit", tables={name: table}
+            compiled, {name: module}, rows, confidence=confidence, rows_name="audit", tables={name: table}
         )
 
     def metrics(self, by_label: bool) -> list[Metric]:
         """With several heads, those of the first, which `derand predict` writes as the prediction."""
-        y, decided = self.labels.y.numpy(), self.decisions.view(len(self.labels), -1)[:, 0].numpy()
+        y = self.labels.y.numpy()
+        decided = self.decisions.view(len(self.labels), -1)[:, 0].numpy()
         parts = {"error rate": np.ones(len(y), bool)}
         if self.schema.kind == "regression":
             if by_label:
@@ -118,7 +122,8 @@ def _split(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     values, is_date = _ordered(column)
     if values is None or len(np.unique(values[np.isfinite(values)])) <= _FEW_VALUES:
         levels = to_levels(column)
-        codes, names = levels.codes.astype(np.int64), [f"is {level!r}" for level in levels.categories]
+        codes = levels.codes.astype(np.int64)
+        names = [f"is {level!r}" for level in levels.categories]
     else:
         present = values[np.isfinite(values)]
         edges = np.unique(np.quantile(present, np.arange(1, _BANDS) / _BANDS, method="lower"))

@@ -16,10 +16,10 @@ from filelock import FileLock
 from derand_torch.app.settings import OUTPUTS
 from derand_torch.app.setup import Setup
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.export import store
+from derand_torch.saving import folder
 
 _TRAINING_SETTINGS = ("seed", "model", "batch_size", "trainer")
-_TRAINING_CODE = ("kernels", "rates", "solvers", "training", "app/fitting.py", "app/tasks.py")
+_TRAINING_CODE = ("kernels", "rates", "solvers", "fitting", "training", "app/one_training.py", "app/tasks.py")
 
 
 def cached(setup: Setup, about: Any, train: Callable[[Setup, Path], Any], *, writes: bool) -> Any:
@@ -40,12 +40,12 @@ def cached(setup: Setup, about: Any, train: Callable[[Setup, Path], Any], *, wri
     with FileLock(entry.with_suffix(".lock")) if writes else nullcontext():
         if reusable and entry.exists():
             with suppress(DerandError):  # a damaged entry is trained again
-                return store.read(entry)
+                return folder.read(entry)
         result = train(setup, checkpoint)
         if writes:
             try:
                 if reusable:
-                    store.write(entry, result, overwrite=True)
+                    folder.write(entry, result, overwrite=True)
                 shutil.rmtree(checkpoint, ignore_errors=True)
             except (OSError, DerandError) as error:
                 warnings.warn(f"The training could not be cached: {error}", DerandWarning, stacklevel=1)
@@ -55,7 +55,8 @@ def cached(setup: Setup, about: Any, train: Callable[[Setup, Path], Any], *, wri
 @cache
 def _code() -> list[str]:
     """Another version of the training code or of its libraries may train another model."""
-    package, digest = Path(__file__).parent.parent, hashlib.sha256()
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
     for part in (package / name for name in _TRAINING_CODE):
         for path in sorted(part.glob("*.py")) if part.is_dir() else [part]:
             digest.update(path.read_bytes())

@@ -9,17 +9,17 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import CheckpointIO
 
 from derand_torch.errors import DerandError
-from derand_torch.export import store
+from derand_torch.saving import folder
 
 
 class StoredCheckpoints(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        store.write(Path(path), checkpoint, overwrite=True)
+        folder.write(Path(path), checkpoint, overwrite=True)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: Any = None
     ) -> dict[str, Any]:
-        return store.read(Path(path))
+        return folder.read(Path(path))
 
     def remove_checkpoint(self, path: Any) -> None:
         shutil.rmtree(path, ignore_errors=True)

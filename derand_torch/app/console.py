@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from derand_torch.data.prepare import SPLITS, Dataset
+from derand_torch.encoding.prepare import SPLITS, Dataset
 
 if TYPE_CHECKING:
     from derand_torch.app.outcome import Outcome
@@ -66,7 +66,7 @@ def show_dataset(dataset: Dataset, with_columns: bool) -> None:
 
 
 def show_outcome(outcome: "Outcome", out: Path) -> None:
-    constraints = outcome.program.problem.constraints
+    constraints = outcome.compiled.problem.constraints
     say(f"\nObjective: {outcome.objective_name} ({outcome.direction})")
     if constraints:
         listed = (
@@ -92,7 +92,7 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
 
 
 def _results_table(outcome: "Outcome") -> Table:
-    constrained = bool(outcome.program.problem.constraints)
+    constrained = bool(outcome.compiled.problem.constraints)
     headers = ["method", *SPLITS, "test\ndrift", "orderly"]
     headers += ["test\ndisparity", "on train", "certificate\n(on test)"] if constrained else []
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)

@@ -6,9 +6,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.app.fitting import Trained
+from derand_torch.app.one_training import Trained
 from derand_torch.app.outcome import Outcome
 from derand_torch.app.setup import Setup
+from derand_torch.app.training import Fitted
 from derand_torch.guarantees.certificate import certify
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.solvers.ensemble import Ensemble, Pool
@@ -31,12 +32,15 @@ def evaluate(
     models: Models,
     notes: list[str],
 ) -> Outcome:
-    program, rows = setup.program, setup.rows
-    tables = {("unconstrained", split): count_model(unconstrained, program, rows[split]) for split in rows}
+    compiled = setup.compiled
+    rows = setup.rows
+    tables = {("unconstrained", split): count_model(unconstrained, compiled, rows[split]) for split in rows}
     for split in rows:
-        tables["stochastic", split] = ensemble.expected(count_members(ensemble.members, program, rows[split]))
+        tables["stochastic", split] = ensemble.expected(
+            count_members(ensemble.members, compiled, rows[split])
+        )
     tables |= {
-        (key, split): count_model(models[key], program, rows[split]) for key in models for split in rows
+        (key, split): count_model(models[key], compiled, rows[split]) for key in models for split in rows
     }
     # Snapshots that a search picked on the validation rows are not independent of them.
     unseen = None if any(setup.config["search"].values()) else rows["val"]
@@ -52,7 +56,7 @@ def evaluate(
         frontier=_frontier(setup, trained.pool),
         history=trained.history,
         certificate=certify(
-            program, models, rows["test"], ensemble=ensemble, validation=unseen, tables=on_test
+            compiled, models, rows["test"], ensemble=ensemble, validation=unseen, tables=on_test
         ),
         notes=notes,
     )
@@ -60,17 +64,17 @@ def evaluate(
 
 def _results(setup: Setup, tables: Tables, models: Models) -> pd.DataFrame:
     """One row for each method and split. Orderliness is measured on the test rows only."""
-    program = setup.program
-    figures = {key: program.figures(program.terms(table)) for key, table in tables.items()}
+    compiled = setup.compiled
+    figures = {key: compiled.figures(compiled.terms(table)) for key, table in tables.items()}
     neighbours = Neighbours(setup.rows["test"], setup.dataset.splits["test"].x.shape[1])
-    constrained = torch.isin(torch.arange(len(program.rates)), program.limits.index)
+    constrained = torch.isin(torch.arange(len(compiled.rates)), compiled.limits.index)
     records = []
     for (method, split), own in figures.items():
         reference = figures["stochastic", split]
         drifts = (own.rates - reference.rates)[constrained].abs().nan_to_num(0.0).tolist()
         measured = split == "test" and method in models
         orderliness, agreement = neighbours.orderliness(models[method]) if measured else (math.nan, math.nan)
-        rates = dict(zip(map(str, program.rates), own.rates.tolist(), strict=True))
+        rates = dict(zip(map(str, compiled.rates), own.rates.tolist(), strict=True))
         records.append(
             {
                 "method": method,
@@ -89,19 +93,25 @@ def _results(setup: Setup, tables: Tables, models: Models) -> pd.DataFrame:
 
 def _frontier(setup: Setup, pool: Pool) -> pd.DataFrame:
     """The best mixture of one training's snapshots at each slack, chosen on the training rows."""
-    programs = {slack: setup.at_slack(slack).program for slack in setup.task.frontier_slacks()}
-    if not programs:
+    compiled_problems = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
+    if not compiled_problems:
         return pd.DataFrame(columns=_FRONTIER_COLUMNS)
-    weights = torch.stack([best_mixture(program, pool.terms) for program in programs.values()])
+    weights = torch.stack([best_mixture(compiled, pool.terms) for compiled in compiled_problems.values()])
     used = weights.amax(0).nonzero()[:, 0]
-    members, terms = pool.members.subset(used), {"train": pool.terms[used]}
+    members = pool.members.subset(used)
+    terms = {"train": pool.terms[used]}
     for split in ("val", "test"):
-        terms[split] = setup.program.terms(count_members(members, setup.program, setup.rows[split]))
+        terms[split] = setup.compiled.terms(count_members(members, setup.compiled, setup.rows[split]))
     records = []
-    for (slack, program), mixture in zip(programs.items(), weights[:, used], strict=True):
+    for (slack, compiled), mixture in zip(compiled_problems.items(), weights[:, used], strict=True):
         for split in terms:
-            own = program.figures(mixture @ terms[split])
+            own = compiled.figures(mixture @ terms[split])
             records.append(
                 (slack, split, own.objective, own.violation, own.disparity, int((mixture > 0).sum()))
             )
     return pd.DataFrame(records, columns=_FRONTIER_COLUMNS)
+
+
+def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Outcome:
+    parts = fitted.trained, fitted.ensemble, fitted.unconstrained, fitted.models
+    return evaluate(fitted.setup, name, *parts, fitted.notes + notes)

@@ -8,7 +8,7 @@ from torch import Tensor
 from derand_torch.app.setup import Setup
 from derand_torch.guarantees.certificate import Certificate
 from derand_torch.kernels.deterministic import Deterministic
-from derand_torch.rates.program import Figures
+from derand_torch.rates.compiled import Figures
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
 
@@ -42,15 +42,15 @@ class Outcome(Setup):
 
     @property
     def objective_name(self) -> str:
-        text = str(self.program.problem.objective)
+        text = str(self.compiled.problem.objective)
         return "mean TPR" if self.task.name == "roc_matching" else _OBJECTIVE_NAMES.get(text, text)
 
     @property
     def direction(self) -> str:
-        return f"{'higher' if self.program.problem.maximize else 'lower'} is better"
+        return f"{'higher' if self.compiled.problem.maximize else 'lower'} is better"
 
     def figures(self, method: str, split: str) -> Figures:
-        return self.program.figures(self.program.terms(self.tables[method, split]))
+        return self.compiled.figures(self.compiled.terms(self.tables[method, split]))
 
     def unmet(self, method: str, split: str = "train") -> list[str]:
-        return unmet(self.program, self.figures(method, split))
+        return unmet(self.compiled, self.figures(method, split))

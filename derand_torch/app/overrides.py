@@ -40,7 +40,8 @@ def config_keys() -> list[str]:
 def rewrite(arguments: Sequence[str]) -> list[str]:
     """The overrides in Hydra's syntax and then the flags, because Hydra takes no flag between overrides."""
     own_configs = any(each.startswith(("-cd", "--config-dir")) for each in arguments)
-    overrides, flags = [], []
+    overrides = []
+    flags = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in _FLAGS_WITH_VALUES:
             flags.append(argument)
@@ -67,7 +68,8 @@ def _rewrite(argument: str, own_configs: bool) -> str:
 
 
 def _check_choice(group: str, value: str) -> None:
-    names, override = [name for name in options(group) if not name.startswith("_")], _parse(group, value)
+    names = [name for name in options(group) if not name.startswith("_")]
+    override = _parse(group, value)
     if value.startswith("["):
         raise DerandError(f"A run takes one {group}. To try several, sweep: -m {group}={value.strip('[]')}")
     swept = override is not None and override.is_choice_sweep()

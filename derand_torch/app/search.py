@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from derand_torch.app.cache import cached
-from derand_torch.app.fitting import Trained, train, train_unconstrained
+from derand_torch.app.one_training import Trained, train, train_unconstrained
 from derand_torch.app.setup import Setup
 from derand_torch.kernels.members import Members
 from derand_torch.rates.problem import to_json
@@ -48,16 +48,17 @@ def _constrained(setup: Setup, point: dict[str, float]) -> Trained:
     config = setup.config | {
         _GROUP_OF[key]: setup.config[_GROUP_OF[key]] | {key: point[key]} for key in point
     }
-    about = [to_json(setup.program.problem), config["solver"]]
+    about = [to_json(setup.compiled.problem), config["solver"]]
     tree = cached(replace(setup, config=config), about, lambda *args: train(*args).to_tree(), writes=leads())
     return Trained.from_tree(tree)
 
 
 def _best_on_validation(setup: Setup, candidates: list[Trained]) -> int:
-    program, ensembles = setup.program, (candidate.ensemble for candidate in candidates)
-    tables = [each.expected(count_members(each.members, program, setup.rows["val"])) for each in ensembles]
-    terms = program.terms(torch.stack(tables))
-    return best_index(program.loss(terms), program.violation(terms))
+    compiled = setup.compiled
+    ensembles = (candidate.ensemble for candidate in candidates)
+    tables = [each.expected(count_members(each.members, compiled, setup.rows["val"])) for each in ensembles]
+    terms = compiled.terms(torch.stack(tables))
+    return best_index(compiled.loss(terms), compiled.violation(terms))
 
 
 @contextmanager

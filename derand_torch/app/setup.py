@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from derand_torch.app.settings import Config, build_dataset, build_task
+from derand_torch.app.dataset import build_dataset
+from derand_torch.app.settings import Config, build_task
 from derand_torch.app.tasks import Task
-from derand_torch.data.prepare import Dataset
+from derand_torch.encoding.prepare import Dataset
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.rows import Rows
 
 
@@ -16,7 +17,7 @@ class Setup:
     config: Config
     task: Task
     dataset: Dataset
-    program: Program
+    compiled: CompiledProblem
     rows: dict[str, Rows]  # by split
 
     @staticmethod
@@ -27,12 +28,12 @@ class Setup:
             name: Rows([Inputs((split.x,))], Labels(split.y, split.attributes, split.key))
             for name, split in dataset.splits.items()
         }
-        program = Program.of(task.problem(dataset), task.width(dataset), rows["train"].labels)
-        return Setup(config, task, dataset, program, rows)
+        compiled = CompiledProblem.of(task.problem(dataset), task.width(dataset), rows["train"].labels)
+        return Setup(config, task, dataset, compiled, rows)
 
     def at_slack(self, slack: float) -> "Setup":
         """The rates stay the same, so members counted for one slack can be mixed for another."""
         task = replace(self.task, slack=slack)
         some_labels = self.rows["train"].labels[:1000]  # the problem's levels already name every group
-        program = Program(task.problem(self.dataset), self.program.output, some_labels)
-        return replace(self, task=task, program=program)
+        compiled = CompiledProblem(task.problem(self.dataset), self.compiled.output, some_labels)
+        return replace(self, task=task, compiled=compiled)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from derand_torch.data.prepare import Dataset
+from derand_torch.encoding.prepare import Dataset
 from derand_torch.errors import DerandError
 from derand_torch.rates import presets
 from derand_torch.rates.basic import error, squared_error

@@ -16,7 +16,7 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from derand_torch.app.report.dashboard import EXPERIMENT_TAGS
-from derand_torch.app.store import STORE, tracking_uri
+from derand_torch.app.tracking_uri import STORE, tracking_uri
 from derand_torch.errors import DerandError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Run:
                 self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
 
     def finish(self, outcome: "Outcome", out: Path, tags: dict[str, str]) -> None:
-        from derand_torch.export.mlflow_model import log_mlflow_model  # reading runs back needs no torch
+        from derand_torch.saving.mlflow_model import log_mlflow_model  # reading runs back needs no torch
 
         with reaching(f"The models and results are safe in {out}."):
             self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out) | tags)
@@ -123,7 +123,8 @@ def _metrics(outcome: "Outcome") -> Iterator[tuple[str, float, int]]:
     for point in outcome.history:
         yield from ((name, value, int(point["step"])) for name, value in point.items() if name != "step")
     for row in outcome.results.to_dict("records"):
-        method, split = row.pop("method"), row.pop("split")
+        method = row.pop("method")
+        split = row.pop("split")
         prefixes = [""] if method == outcome.chosen else []
         prefixes += [f"{method}/"] if method != outcome.chosen or len(outcome.models) > 1 else []
         yield from (
@@ -135,7 +136,8 @@ def _metrics(outcome: "Outcome") -> Iterator[tuple[str, float, int]]:
 def _tags(outcome: "Outcome", out: Path) -> dict[str, str]:
     tags = {"out": str(out), "objective": f"{outcome.objective_name} ({outcome.direction})"}
     for method in ("stochastic", *outcome.models):
-        prefix, unmet = "" if method == outcome.chosen else f"{method}/", outcome.unmet(method)
+        prefix = "" if method == outcome.chosen else f"{method}/"
+        unmet = outcome.unmet(method)
         tags[f"{prefix}constraints"] = "unmet" if unmet else "met"
         tags |= {f"{prefix}unmet": "; ".join(unmet)} if unmet else {}
         tags |= (

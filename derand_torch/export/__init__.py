@@ -1,1 +1,1 @@
-"""Saving, loading, ONNX, the MLflow model, and other libraries' models."""
+"""Only the path that logged MLflow models import. The code is in `saving`."""

@@ -13,7 +13,7 @@ from derand_torch.guarantees.occam import risk
 from derand_torch.guarantees.selection import Price, is_drawn, price
 from derand_torch.guarantees.verdicts import Assessment, Verdict, assess
 from derand_torch.kernels.deterministic import Deterministic
-from derand_torch.rates.program import Program
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_model
 
@@ -78,7 +78,7 @@ class Certificate:
 
 
 def certify(
-    program: Program,
+    compiled: CompiledProblem,
     models: dict[str, Deterministic],
     rows: Rows,
     *,
@@ -102,13 +102,13 @@ def certify(
         raise DerandError(f"The tolerance for drift must be above 0 and below 1, not {tolerance!r}.")
     if not len(rows):
         raise DerandError(f"There are no {rows_name} rows to certify on.")
-    sample = Sample.of(program, rows.labels)
-    lottery = None if ensemble is None else Lottery(ensemble, program, rows)
+    sample = Sample.of(compiled, rows.labels)
+    lottery = None if ensemble is None else Lottery(ensemble, compiled, rows)
     entries = {}
     for name, model in models.items():
-        table = tables[name] if tables and name in tables else count_model(model, program, rows)
+        table = tables[name] if tables and name in tables else count_model(model, compiled, rows)
         drift, no_drift = lottery.drift(model, table, delta) if lottery else (None, None)
-        hammer, no_hammer = _hammer(model, program, ensemble, validation, confidence)
+        hammer, no_hammer = _hammer(model, compiled, ensemble, validation, confidence)
         reasons = {"upper bound on drift": no_drift, "Occam's hammer": no_hammer}
         left_out = [LeftOut(bound, reason) for bound, reason in reasons.items() if reason]
         assessment = assess(sample, table, confidence, delta)
@@ -130,7 +130,7 @@ def certify(
 
 def _hammer(
     model: Deterministic,
-    program: Program,
+    compiled: CompiledProblem,
     ensemble: Ensemble | None,
     validation: Rows | None,
     confidence: float,
@@ -145,14 +145,14 @@ def _hammer(
             None,
             "The seeds' ensemble was weighed on the validation rows, so the candidates depend on them.",
         )
-    table = count_model(model, program, validation)
-    assessment = assess(Sample.of(program, validation.labels), table, confidence, paid.level)
+    table = count_model(model, compiled, validation)
+    assessment = assess(Sample.of(compiled, validation.labels), table, confidence, paid.level)
     return Hammer(**vars(assessment), rows=len(validation), price=paid), None
 
 
 def _left_out(sample: Sample, lottery: Lottery | None) -> Iterator[LeftOut]:
-    program = sample.program
-    definitions = {rate.definition.name: rate.definition for rate in program.rates}
+    compiled = sample.compiled
+    definitions = {rate.definition.name: rate.definition for rate in compiled.rates}
     for name, definition in definitions.items():
         if not (definition.binomial or definition.ratio or sample.bounded):
             reason = "Hoeffding's inequality needs targets and predictions between 0 and 1."
@@ -163,5 +163,5 @@ def _left_out(sample: Sample, lottery: Lottery | None) -> Iterator[LeftOut]:
             yield LeftOut(f"drift bounds on {name}()", "The theorems need a loss that is 0 or 1.")
     if lottery is None:
         yield LeftOut("drift bounds", "They need the ensemble that the model was made from.")
-    elif program.output.kind == "regression":
+    elif compiled.output.kind == "regression":
         yield LeftOut("lower bound on drift", "Theorem 1 is about classifiers.")

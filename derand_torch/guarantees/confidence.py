@@ -9,52 +9,56 @@ from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.guarantees.intervals import Sample, is_rate, per_constraint
 from derand_torch.guarantees.occam import risk
 from derand_torch.guarantees.verdicts import roughly
-from derand_torch.rates.pieces import Pieces
-from derand_torch.rates.program import Program
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.linear_forms import LinearForms
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.mixing import best_mixture, mix
 from derand_torch.solvers.rows import Rows, count_members
 
-_ROUNDING, _TOLERANCE = 1e-6, 2e-9  # kept clear of each limit; the linear program's own precision
+_ROUNDING = 1e-6  # kept clear of each limit
+_TOLERANCE = 2e-9  # the linear program's own precision
 
 
-def tighten(pool: Pool, program: Program, validation: Rows, confidence: float) -> Ensemble:
+def tighten(pool: Pool, compiled: CompiledProblem, validation: Rows, confidence: float) -> Ensemble:
     """The best mixture that meets each inequality on the training rows, and with a margin on `validation`.
 
     A mixture's sampling error is at most the same mixture of its members' errors, so this is still a linear
     program. The weights are chosen on the rows that measure them, so the confidence is approximate.
     """
-    delta, stated = risk(confidence), program.limits[program.stated]
+    delta = risk(confidence)
+    stated = compiled.limits[compiled.stated]
     if not len(stated):
         raise DerandError("A confidence tightens constraints, and this problem has none. Leave it out.")
-    program.require_rows(program.census(validation.labels), "validation")
-    tables = count_members(pool.members, program, validation)
-    held_out, width = program.terms(tables), pool.terms.shape[1]
+    compiled.require_rows(compiled.row_counts(validation.labels), "validation")
+    tables = count_members(pool.members, compiled, validation)
+    held_out = compiled.terms(tables)
+    width = pool.terms.shape[1]
     errors = _sampling_errors(
-        Sample.of(program, validation.labels), tables, pool.trained, delta / len(stated)
+        Sample.of(compiled, validation.labels), tables, pool.trained, delta / len(stated)
     )
 
     # The terms are those of the training rows, then those of the validation rows, then the errors.
     own_error = 2 * width + torch.arange(len(stated))[:, None]
-    limits = Pieces(
+    limits = LinearForms(
         torch.cat(
-            [_beside(program.limits.index % width, 0), _beside(stated.index % width + width, own_error)]
+            [_beside(compiled.limits.index % width, 0), _beside(stated.index % width + width, own_error)]
         ),
-        torch.cat([_beside(program.limits.weight, 0), _beside(stated.weight, 1)]),
+        torch.cat([_beside(compiled.limits.weight, 0), _beside(stated.weight, 1)]),
     )
-    goal = Pieces(program.goal.index % width, program.goal.weight)
-    terms, plain = torch.cat([pool.terms, held_out, errors], dim=1), best_mixture(program, pool.terms)
+    goal = LinearForms(compiled.goal.index % width, compiled.goal.weight)
+    terms = torch.cat([pool.terms, held_out, errors], dim=1)
+    plain = best_mixture(compiled, pool.terms)
 
     # If the margins cannot be had, it is they that give way, and not the constraints on the training rows.
-    tightened = torch.arange(len(limits)) >= len(program.limits)
+    tightened = torch.arange(len(limits)) >= len(compiled.limits)
     room = torch.where(tightened, 0.0, limits(plain @ terms).clamp(min=-_ROUNDING) + _TOLERANCE)
     slack = mix(terms, goal[:0], limits, room=room, elastic=tightened, least_slack=-_ROUNDING).slack
     room[tightened] = slack + _ROUNDING / 2
     weights = mix(terms, goal, limits, room=room, elastic=torch.zeros_like(tightened)).weights
 
-    margins = _margins(program, held_out, errors, weights)
-    untightened = _margins(program, held_out, errors, plain)
-    if message := _shortage(program, held_out, weights, margins, untightened, len(validation), confidence):
+    margins = _margins(compiled, held_out, errors, weights)
+    untightened = _margins(compiled, held_out, errors, plain)
+    if message := _shortage(compiled, held_out, weights, margins, untightened, len(validation), confidence):
         warnings.warn(message, DerandWarning, stacklevel=2)
     return Ensemble.of(pool, weights, margins)
 
@@ -64,17 +68,22 @@ def _beside(matrix: Tensor, column: Tensor | int) -> Tensor:
 
 
 def _sampling_errors(sample: Sample, tables: Tensor, trained: Tensor, level: float) -> Tensor:
-    """How far above its value on the rows each piece may truly be, but for `level`: `[members, pieces]`."""
-    program, count = sample.program, len(sample.program.rates)
-    terms, stated = program.terms(tables), program.limits[program.stated]
-    values, (low, high) = program.values(terms), sample.ends(tables, 2 * level)
+    """How far above its value on the rows each form may truly be, but for `level`: `[members, forms]`."""
+    compiled = sample.compiled
+    count = len(sample.compiled.rates)
+    terms = compiled.terms(tables)
+    stated = compiled.limits[compiled.stated]
+    values = compiled.values(terms)
+    (low, high) = sample.ends(tables, 2 * level)
     certain = ~trained[:, None] & ((values == 0) | (values == 1))  # a constant answer has no sampling error
-    # A ratio's piece is multiplied by its denominator; any other rate's denominator is one.
+    # A ratio's form is multiplied by its denominator; any other rate's denominator is one.
     reach = torch.stack([values - low, high - values], dim=2) * terms[:, count:-1, None]
     reach = torch.where(certain[..., None] | reach.isnan(), 0.0, reach)
-    varies = is_rate(program, stated)
-    index, upward, size = stated.index * varies, (stated.weight > 0).long(), stated.weight.abs()
-    in_quadrature = _compares_like_rates(program, stated)
+    varies = is_rate(compiled, stated)
+    index = stated.index * varies
+    upward = (stated.weight > 0).long()
+    size = stated.weight.abs()
+    in_quadrature = _compares_like_rates(compiled, stated)
     errors = terms.new_empty(len(terms), len(stated))
     for member, own in enumerate(reach):
         parts = torch.where(varies, size * own[index, upward], 0.0)
@@ -84,29 +93,31 @@ def _sampling_errors(sample: Sample, tables: Tensor, trained: Tensor, level: flo
     return errors
 
 
-def _compares_like_rates(program: Program, pieces: Pieces) -> Tensor:
+def _compares_like_rates(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
     """Differences of one rate between two sets of rows. Rows in both sets only make the error smaller."""
     kinds: dict[object, int] = {}
     kind = torch.tensor(
-        [kinds.setdefault((r.definition, r.arguments, r.label), len(kinds)) for r in program.rates]
+        [kinds.setdefault((r.definition, r.arguments, r.label), len(kinds)) for r in compiled.rates]
     )
-    varies = is_rate(program, pieces)
-    signs = pieces.weight.sign() * varies
-    return (varies.sum(1) == 2) & (signs.sum(1) == 0) & ((signs * kind[pieces.index * varies]).sum(1) == 0)
+    varies = is_rate(compiled, forms)
+    signs = forms.weight.sign() * varies
+    return (varies.sum(1) == 2) & (signs.sum(1) == 0) & ((signs * kind[forms.index * varies]).sum(1) == 0)
 
 
-def _margins(program: Program, held_out: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
-    """The mixture's errors in the units of `Program.excess`, for every piece of the limits."""
-    count, stated = len(program.rates), program.limits[program.stated]
-    terms, denominators = weights @ held_out, (stated.index >= count) & (stated.index < 2 * count)
+def _margins(compiled: CompiledProblem, held_out: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
+    """The mixture's errors in the units of `CompiledProblem.excess`, for every form of the limits."""
+    count = len(compiled.rates)
+    stated = compiled.limits[compiled.stated]
+    terms = weights @ held_out
+    denominators = (stated.index >= count) & (stated.index < 2 * count)
     scale = torch.where(denominators, terms[stated.index], 1.0).prod(1)
-    margins = torch.zeros(len(program.limits), dtype=torch.float64)
-    margins[program.stated] = (weights @ errors / scale).nan_to_num(0.0)
+    margins = torch.zeros(len(compiled.limits), dtype=torch.float64)
+    margins[compiled.stated] = (weights @ errors / scale).nan_to_num(0.0)
     return margins
 
 
 def _shortage(
-    program: Program,
+    compiled: CompiledProblem,
     held_out: Tensor,
     weights: Tensor,
     margins: Tensor,
@@ -115,12 +126,13 @@ def _shortage(
     confidence: float,
 ) -> str | None:
     """What to say if a constraint has less room than the sampling error of the model that it would get."""
-    constraints, stated = program.problem.constraints, program.stated
-    unmet = per_constraint(program, (program.excess(weights @ held_out) + margins)[stated])
-    error = per_constraint(program, untightened[stated])
-    room = -torch.stack([per_constraint(program, program.excess(terms)[stated]) for terms in held_out]).amin(
-        0
-    )
+    constraints = compiled.problem.constraints
+    stated = compiled.stated
+    unmet = per_constraint(compiled, (compiled.excess(weights @ held_out) + margins)[stated])
+    error = per_constraint(compiled, untightened[stated])
+    room = -torch.stack(
+        [per_constraint(compiled, compiled.excess(terms)[stated]) for terms in held_out]
+    ).amin(0)
     shortage = error / room.clamp(min=_ROUNDING)
     worst = int(unmet.argmax() if unmet.max() > _ROUNDING else shortage.argmax())
     start = f"{rows:,} validation rows are too few for {constraints[worst]} at confidence {confidence:g}"
@@ -130,7 +142,7 @@ def _shortage(
         )
     if unmet[worst] > _ROUNDING:
         # The margin shrinks with the root of the rows, and has to give up what is exceeded.
-        left = max(per_constraint(program, margins[stated])[worst].item() - unmet[worst].item(), 0.0)
+        left = max(per_constraint(compiled, margins[stated])[worst].item() - unmet[worst].item(), 0.0)
         start += f": with its margin it is exceeded by {unmet[worst]:.3f}, so this is only the closest model."
         if not left:
             return f"{start} Loosen the constraints."

@@ -17,9 +17,9 @@ from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weight
 from derand_torch.kernels.hashing import RANGE, fingerprint
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.selectors import Hashed
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.events import events_of
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_model
 
@@ -63,51 +63,62 @@ class Advice:
 class Lottery:
     """An ensemble on some rows. Its arrays have one entry for each row and each rate that counts that row."""
 
-    def __init__(self, ensemble: Ensemble, program: Program, rows: Rows) -> None:
-        self.ensemble, self.program, self.rows = ensemble, program, rows.thinned(MOST_ROWS)
-        labels, count = self.rows.labels, len(program.rates)
+    def __init__(self, ensemble: Ensemble, compiled: CompiledProblem, rows: Rows) -> None:
+        self.ensemble = ensemble
+        self.compiled = compiled
+        self.rows = rows.thinned(MOST_ROWS)
+        labels = self.rows.labels
+        count = len(compiled.rates)
         events = self.rows.each(self._expected_events).cpu().numpy()
         weight = np.ones(len(events)) if labels.weight is None else labels.weight.cpu().numpy()
-        counts = _row_counts(program, program.cells(labels).cpu().numpy(), events)
-        above, below = counts[:, :count], counts[:, count : 2 * count]
+        counts = _row_counts(compiled, compiled.cells(labels).cpu().numpy(), events)
+        above = counts[:, :count]
+        below = counts[:, count : 2 * count]
         totals = below.T @ weight
         with np.errstate(invalid="ignore"):
             self.values = (above.T @ weight) / totals
-        zero_one = [rate.definition.binomial and not rate.definition.ratio for rate in program.rates]
+        zero_one = [rate.definition.binomial and not rate.definition.ratio for rate in compiled.rates]
         self.covered = np.array(zero_one) & (totals > 0)
 
         entries = below.tocoo()
         counted = self.covered[entries.col] & (entries.data > 0.5)
-        self.row, self.rate = entries.row[counted], entries.col[counted]
+        self.row = entries.row[counted]
+        self.rate = entries.col[counted]
         self.mass = weight[self.row] / totals[self.rate]
         loss = above[self.row, self.rate].clip(0, 1) if counted.any() else np.zeros(0)
         self.variance = loss * (1 - loss)  # f(1 − f), for any loss that is 0 or 1
         likeliest = (
-            np.maximum(events, 1 - events) if program.output.kind == "binary" else events.max(1)[:, None]
+            np.maximum(events, 1 - events) if compiled.output.kind == "binary" else events.max(1)[:, None]
         )
-        heads = np.array([rate.head or 0 for rate in program.rates])
+        heads = np.array([rate.head or 0 for rate in compiled.rates])
         self.likeliest = likeliest[self.row, heads[self.rate]]
         self.unavoidable = self._lower_bound()
 
     def drift(self, model: Deterministic, table: Tensor, delta: float) -> tuple[Drift, str | None]:
         """Also returns why there is no upper bound, if there is none. `table` is the model's on all rows."""
         if table[:, -1].sum() > MOST_ROWS:
-            table = count_model(model, self.program, self.rows)
-        observed = np.abs(self.program.values(self.program.terms(table)).numpy() - self.values)
+            table = count_model(model, self.compiled, self.rows)
+        observed = np.abs(self.compiled.values(self.compiled.terms(table)).numpy() - self.values)
         bound = bias = deviation = np.full(len(observed), np.nan)
-        theorem, confidence, reason = None, None, self._not_covered(model)
+        theorem = None
+        confidence = None
+        reason = self._not_covered(model)
         if reason is None and isinstance(model, Vote):
-            theorem, confidence, bound = "Theorem 2 (thresholding)", 1.0, self._mean(1 - self.likeliest)
+            theorem = "Theorem 2 (thresholding)"
+            confidence = 1.0
+            bound = self._mean(1 - self.likeliest)
         elif reason is None:
             hashed = isinstance(model.selector, Hashed)
-            theorem, confidence = "Theorem 3 (hashing)" if hashed else "Theorem 4 (VarBin)", 1 - delta
+            theorem = "Theorem 3 (hashing)" if hashed else "Theorem 4 (VarBin)"
+            confidence = 1 - delta
             rounding = 1 / (2 * RANGE) if hashed else 0.0
-            bias, deviation = np.where(self.covered, rounding, np.nan), self._deviation(model, rounding)
+            bias = np.where(self.covered, rounding, np.nan)
+            deviation = self._deviation(model, rounding)
             bound = bias + math.sqrt(self.covered.sum() / delta) * deviation
         numbers = np.stack([observed, self.unavoidable, bound, bias, deviation], axis=1).tolist()
         rates = [
             RateDrift(str(rate), *map(known, each))
-            for rate, each in zip(self.program.rates, numbers, strict=True)
+            for rate, each in zip(self.compiled.rates, numbers, strict=True)
         ]
         compared = observed[self.covered] if self.covered.any() else observed
         largest = (known(float(np.fmax.reduce(each))) for each in (compared, bound))
@@ -125,7 +136,7 @@ class Lottery:
         if not self.covered.any():
             return "The theorems cover none of this problem's rates."
         if isinstance(model, Vote) and model.members is self.ensemble.members:
-            averaged = self.program.output.kind == "regression"
+            averaged = self.compiled.output.kind == "regression"
             return (
                 "Theorem 2 is about votes, and in regression the members are averaged." if averaged else None
             )
@@ -136,13 +147,15 @@ class Lottery:
         return None
 
     def _expected_events(self, inputs: Inputs, labels: Labels) -> Tensor:
-        members, program = self.ensemble.members, self.program
+        members = self.ensemble.members
+        compiled = self.compiled
         weights = (
             whole_weights(self.ensemble.weights).to(labels.y.device).double() / RANGE
         )  # as models use them
         blocks = [
-            weights @ events_of(program.output, program.edges, members(members.view(inputs[b])), labels.y[b])
-            for b in inputs.blocks(max(256, _EVENTS // (len(members) * program.events)))
+            weights
+            @ events_of(compiled.output, compiled.edges, members(members.project(inputs[b])), labels.y[b])
+            for b in inputs.blocks(max(256, _EVENTS // (len(members) * compiled.events)))
         ]
         return torch.cat(blocks)
 
@@ -166,11 +179,11 @@ class Lottery:
 
     def _lower_bound(self) -> np.ndarray:
         """Theorem 1: the largest P(x) · min(f(x), 1 − f(x)). Rows with equal inputs and key are one x."""
-        if self.program.output.kind == "regression":
+        if self.compiled.output.kind == "regression":
             return np.full(len(self.covered), np.nan)
 
         def identity(inputs: Inputs, labels: Labels) -> Tensor:
-            read = fingerprint(self.ensemble.members.view(inputs).inputs.tensors())
+            read = fingerprint(self.ensemble.members.project(inputs).inputs.tensors())
             return (
                 read if labels.key is None else fingerprint([torch.stack([read, labels.key.long()], dim=1)])
             )
@@ -179,9 +192,10 @@ class Lottery:
         return np.where(self.covered, sums.max(0).toarray().ravel(), np.nan)
 
 
-def _row_counts(program: Program, cell: np.ndarray, events: np.ndarray) -> sparse.csr_array:
-    """`Program.counts` of each row by itself, `[rows, 3 · rates]`, without a dense table for every row."""
-    matrix, width = program.matrix, program.events + 1
+def _row_counts(compiled: CompiledProblem, cell: np.ndarray, events: np.ndarray) -> sparse.csr_array:
+    """The `counts` of each row by itself, `[rows, 3 · rates]`, without a dense table for every row."""
+    matrix = compiled.matrix
+    width = compiled.events + 1
     weights = sparse.csr_array(
         (matrix.values().numpy(), tuple(matrix.indices().numpy())), tuple(matrix.shape)
     )

@@ -7,37 +7,37 @@ import torch
 from torch import Tensor
 
 from derand_torch.guarantees.tails import Ends, clopper_pearson, hoeffding
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.pieces import Pieces
-from derand_torch.rates.program import Program
+from derand_torch.rates.linear_forms import LinearForms
 
 
 @dataclass(frozen=True)
 class Sample:
     """What is needed of some rows to put intervals on the tables counted from them."""
 
-    program: Program
+    compiled: CompiledProblem
     rows: int
     worth: Tensor  # [rates]: how many independent rows one counted row is worth
     bounded: bool  # whether a row's squared error is at most 1
 
     @staticmethod
-    def of(program: Program, labels: Labels) -> "Sample":
-        worth = torch.ones(len(program.rates), dtype=torch.float64)
+    def of(compiled: CompiledProblem, labels: Labels) -> "Sample":
+        worth = torch.ones(len(compiled.rates), dtype=torch.float64)
         if labels.weight is not None:  # Kish's effective size
             total, squares = (
-                program.counts(program.census(replace(labels, weight=labels.weight**power)))[2]
+                compiled.counts(compiled.row_counts(replace(labels, weight=labels.weight**power)))[2]
                 for power in (1, 2)
             )
             worth = (total / squares).nan_to_num(1.0)
-        bounded = program.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
-        return Sample(program, len(labels), worth, bounded)
+        bounded = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
+        return Sample(compiled, len(labels), worth, bounded)
 
     def ends(self, table: Tensor, level: float) -> tuple[Tensor, Tensor]:
         """Each rate's interval `[..., rates]`, which misses with probability at most `level`."""
-        above, below, perfect = ((count * self.worth).numpy() for count in self.program.counts(table))
+        above, below, perfect = ((count * self.worth).numpy() for count in self.compiled.counts(table))
         low, high = clopper_pearson(above, below, level)
-        for index, rate in enumerate(self.program.rates):
+        for index, rate in enumerate(self.compiled.rates):
             at = (..., index)
             if rate.definition.binomial:
                 continue
@@ -52,7 +52,8 @@ class Sample:
 
 def _fscore(above: np.ndarray, below: np.ndarray, perfect: np.ndarray, beta: float, level: float) -> Ends:
     """F₁ rises with the binomial share TP / (TP + FP + FN). Any F rises with both precision and recall."""
-    hits, positives = above / (1 + beta**2), perfect / (1 + beta**2)
+    hits = above / (1 + beta**2)
+    positives = perfect / (1 + beta**2)
     if beta == 1:
         shares = np.array(clopper_pearson(hits, below - hits, level))
         low, high = 2 * shares / (1 + shares)
@@ -63,24 +64,26 @@ def _fscore(above: np.ndarray, below: np.ndarray, perfect: np.ndarray, beta: flo
     return low, high
 
 
-def is_rate(program: Program, pieces: Pieces) -> Tensor:
-    """Which entries of `pieces` weigh a rate, and not a constant."""
-    return (pieces.index >= 0) & (pieces.index < len(program.rates)) & (pieces.weight != 0)
+def is_rate(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
+    """Which entries of `forms` weigh a rate, and not a constant."""
+    return (forms.index >= 0) & (forms.index < len(compiled.rates)) & (forms.weight != 0)
 
 
-def rates_in(program: Program, pieces: Pieces) -> Tensor:
-    return pieces.index[is_rate(program, pieces)].unique()
+def rates_in(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
+    return forms.index[is_rate(compiled, forms)].unique()
 
 
-def piece_ends(program: Program, pieces: Pieces, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the most that each piece can be, with every rate inside its interval."""
-    varies = is_rate(program, pieces)
-    index = pieces.index * varies
-    corners = pieces.weight * torch.where(varies, torch.stack([low, high])[:, index], 1.0)
+def form_ends(
+    compiled: CompiledProblem, forms: LinearForms, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The least and the most that each form can be, with every rate inside its interval."""
+    varies = is_rate(compiled, forms)
+    index = forms.index * varies
+    corners = forms.weight * torch.where(varies, torch.stack([low, high])[:, index], 1.0)
     return corners.amin(0).sum(1), corners.amax(0).sum(1)
 
 
-def per_constraint(program: Program, values: Tensor) -> Tensor:
-    """The largest of `values` `[..., stated pieces]` within each constraint."""
-    largest = values.new_full((*values.shape[:-1], len(program.problem.constraints)), -torch.inf)
-    return largest.scatter_reduce(-1, program.owner[program.stated].expand_as(values), values, "amax")
+def per_constraint(compiled: CompiledProblem, values: Tensor) -> Tensor:
+    """The largest of `values` `[..., stated forms]` within each constraint."""
+    largest = values.new_full((*values.shape[:-1], len(compiled.problem.constraints)), -torch.inf)
+    return largest.scatter_reduce(-1, compiled.owner[compiled.stated].expand_as(values), values, "amax")

@@ -61,7 +61,8 @@ def step_up(p_values: ArrayLike, prior: ArrayLike | None = None) -> np.ndarray:
     weights = np.ones_like(p_values) if prior is None else np.asarray(prior, float)
     if weights.shape != p_values.shape or not (np.isfinite(weights) & (weights > 0)).all():
         raise DerandError("Give each hypothesis one prior weight above 0.")
-    scaled, ranks = p_values * weights.sum() / weights, np.arange(1, len(p_values) + 1)
+    scaled = p_values * weights.sum() / weights
+    ranks = np.arange(1, len(p_values) + 1)
     order = scaled.argsort()
     adjusted = np.empty_like(scaled)
     adjusted[order] = np.minimum.accumulate((scaled[order] * (1 / ranks).sum() / ranks)[::-1])[::-1]

@@ -32,14 +32,18 @@ def price(origin: Mapping[str, Any], tightened: bool, delta: float) -> Price | N
             return None
         count = selection["candidates"]
         least = math.ceil(selection["least_share"] * count) / count
-        form, level = "subset", hammer(delta, count / selection["kept"], subset(least))
+        form = "subset"
+        level = hammer(delta, count / selection["kept"], subset(least))
     elif tightened:
         count = origin["draw"]["candidates"]
         density = count * origin["draw"]["probability"]
         # Half of γ lies on the razor's case, so a draw that is nearly certain costs at most twice the razor.
         shapes = subset(1 / count), power(max(1.0, math.log(count)))
-        form, level = "general", hammer(delta, density, lambda u: sum(shape(u) for shape in shapes) / 2)
+        form = "general"
+        level = hammer(delta, density, lambda u: sum(shape(u) for shape in shapes) / 2)
     else:
         # The weights never saw these rows, so they serve as the reference measure and the draw is free.
-        count, form, level = origin["draw"]["candidates"], "fixed weights", hammer(delta, 1.0, subset(1.0))
+        count = origin["draw"]["candidates"]
+        form = "fixed weights"
+        level = hammer(delta, 1.0, subset(1.0))
     return Price(form, count, level, razor(delta, 1 / count))

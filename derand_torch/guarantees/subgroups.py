@@ -105,7 +105,8 @@ def search(
 
 
 def _tests(partition: Partition, metric: Metric, min_rows: int) -> Iterator[_Test]:
-    codes, loss = partition.codes[metric.counted] + 1, metric.loss[metric.counted]
+    codes = partition.codes[metric.counted] + 1
+    loss = metric.loss[metric.counted]
     totals, sizes = (np.bincount(codes, each, len(partition.names) + 1)[1:].tolist() for each in (loss, None))
     whole = float(loss.sum())
     for name, total, rows in zip(partition.names, totals, sizes, strict=True):
@@ -122,7 +123,8 @@ def difference_p_values(first: np.ndarray, second: np.ndarray, tolerance: float,
     `exact` is for losses of 0 or 1.
     """
     difference = np.divide(*first) - np.divide(*second)
-    p_values, beyond = np.ones(len(difference)), np.abs(difference) > tolerance
+    p_values = np.ones(len(difference))
+    beyond = np.abs(difference) > tolerance
     if not beyond.any():
         return p_values
     high_total, high_rows = np.where(difference > 0, first, second)[:, beyond]
@@ -133,12 +135,14 @@ def difference_p_values(first: np.ndarray, second: np.ndarray, tolerance: float,
         return rising, rising + log_tail(low_rows - low_total, low_rows, 1 - t, exact)
 
     # Both tails are log-concave in t, so their product has one peak.
-    left, right = np.zeros(len(high_rows)), np.full(len(high_rows), 1 - tolerance)
+    left = np.zeros(len(high_rows))
+    right = np.full(len(high_rows), 1 - tolerance)
     for _ in range(_NARROWINGS):
         thirds = (2 * left + right) / 3, (left + 2 * right) / 3
         (rising, early), (_, late) = map(log_tails, thirds)
         rightward = (early < late) | np.isinf(rising)
-        left, right = np.where(rightward, thirds[0], left), np.where(rightward, right, thirds[1])
+        left = np.where(rightward, thirds[0], left)
+        right = np.where(rightward, right, thirds[1])
     peak = np.maximum(log_tails((left + right) / 2)[1], -1e4)
     p_values[beyond] = 2 * np.exp(peak) * (1 - peak)  # twice, as the data chose the direction
     return p_values.clip(max=1)

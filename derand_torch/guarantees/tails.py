@@ -15,7 +15,8 @@ def clopper_pearson(hits: ArrayLike, rows: ArrayLike, level: ArrayLike) -> Ends:
     >>> [round(float(end), 4) for end in clopper_pearson(0, 100, 0.05)]
     [0.0, 0.0362]
     """
-    hits, tail = np.asarray(hits, float), np.divide(level, 2)
+    hits = np.asarray(hits, float)
+    tail = np.divide(level, 2)
     misses = np.subtract(rows, hits)
     low = np.where(hits > 0, betaincinv(hits, misses + 1, tail), 0.0)
     return low, np.where(misses > 0, 1 - betaincinv(misses, hits + 1, tail), 1.0)
@@ -38,7 +39,8 @@ def hoeffding(total: ArrayLike, rows: ArrayLike, level: ArrayLike) -> Ends:
         for _ in range(_HALVINGS):
             middle = (inside + outside) / 2
             within = _divergence(mean, middle) <= allowed
-            inside, outside = np.where(within, middle, inside), np.where(within, outside, middle)
+            inside = np.where(within, middle, inside)
+            outside = np.where(within, outside, middle)
         return outside
 
     return end(np.zeros_like(mean)), end(np.ones_like(mean))

@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from derand_torch.guarantees.intervals import Sample, is_rate, per_constraint, piece_ends, rates_in
+from derand_torch.guarantees.intervals import Sample, form_ends, is_rate, per_constraint, rates_in
 from derand_torch.rates.class_means import MEANS, ClassMean
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
-from derand_torch.rates.program import Program
 
 Verdict = Literal["holds", "fails", "not enough data"]
 
@@ -63,49 +63,50 @@ def known(number: float) -> float | None:
 
 def assess(sample: Sample, table: Tensor, confidence: float, level: float) -> Assessment:
     """`level` is shared equally by the rates. It is 1 − `confidence`, less the price of any selection."""
-    program = sample.program
-    figures, stated = program.figures(program.terms(table)), program.limits[program.stated]
-    mean = program.problem.objective if isinstance(program.problem.objective, ClassMean) else None
-    constrained = rates_in(program, stated)
-    of_goal = torch.tensor(program.class_rates) if mean else rates_in(program, program.goal)
+    compiled = sample.compiled
+    figures = compiled.figures(compiled.terms(table))
+    stated = compiled.limits[compiled.stated]
+    mean = compiled.problem.objective if isinstance(compiled.problem.objective, ClassMean) else None
+    constrained = rates_in(compiled, stated)
+    of_goal = torch.tensor(compiled.class_rates) if mean else rates_in(compiled, compiled.goal)
 
     low, high = sample.ends(table, level / max(1, len(of_goal)))
     if mean:  # each mean rises with every class's accuracy
         ends = [MEANS[mean.name](end[of_goal]).item() for end in (low, high)]
     else:
-        sign = -1 if program.problem.maximize else 1
-        ends = sorted(sign * end.max().item() for end in piece_ends(program, program.goal, low, high))
-    ends[0] = max(ends[0], _floor(program.problem.objective))
-    objective = Interval(str(program.problem.objective), *map(known, (figures.objective, *ends)))
+        sign = -1 if compiled.problem.maximize else 1
+        ends = sorted(sign * end.max().item() for end in form_ends(compiled, compiled.goal, low, high))
+    ends[0] = max(ends[0], _floor(compiled.problem.objective))
+    objective = Interval(str(compiled.problem.objective), *map(known, (figures.objective, *ends)))
 
     for end, shared in zip((low, high), sample.ends(table, level / max(1, len(constrained))), strict=True):
         end[constrained] = shared[constrained]
     sizes = _sizes(sample, table)
-    least, most = (per_constraint(program, end) for end in piece_ends(program, stated, low, high))
-    varies = is_rate(program, stated)
+    least, most = (per_constraint(compiled, end) for end in form_ends(compiled, stated, low, high))
+    varies = is_rate(compiled, stated)
     fewest = -per_constraint(
-        program, torch.where(varies, -sizes[stated.index * varies], -sample.rows).amax(1)
+        compiled, torch.where(varies, -sizes[stated.index * varies], -sample.rows).amax(1)
     )
     columns = torch.stack([figures.excess, least, most, fewest], dim=1).tolist()
     checks = [
         _check(constraint, sample, confidence, *numbers)
-        for constraint, numbers in zip(program.problem.constraints, columns, strict=True)
+        for constraint, numbers in zip(compiled.problem.constraints, columns, strict=True)
     ]
-    rates = list(_rate_intervals(program, torch.stack([figures.rates, low, high, sizes], dim=1)))
+    rates = list(_rate_intervals(compiled, torch.stack([figures.rates, low, high, sizes], dim=1)))
     return Assessment(_overall(checks), checks, objective, rates)
 
 
 def _sizes(sample: Sample, table: Tensor) -> Tensor:
     """The rows behind each rate. An F-score's denominator is no count of rows, so it gets the positives."""
-    _, below, perfect = sample.program.counts(table)
-    for index, rate in enumerate(sample.program.rates):
+    _, below, perfect = sample.compiled.counts(table)
+    for index, rate in enumerate(sample.compiled.rates):
         if rate.definition.ratio and not rate.definition.binomial:
             below[index] = perfect[index] / (1 + float(rate.arguments[0]) ** 2)
     return below * sample.worth
 
 
-def _rate_intervals(program: Program, numbers: Tensor) -> Iterator[RateInterval]:
-    for rate, (value, low, high, rows) in zip(program.rates, numbers.tolist(), strict=True):
+def _rate_intervals(compiled: CompiledProblem, numbers: Tensor) -> Iterator[RateInterval]:
+    for rate, (value, low, high, rows) in zip(compiled.rates, numbers.tolist(), strict=True):
         yield RateInterval(
             str(rate), known(value), low, known(high), rate.definition.name, dict(rate.where), round(rows)
         )
@@ -155,7 +156,7 @@ def roughly(count: float) -> int:
 
 
 def _floor(quantity: Rate) -> float:
-    """A gap's pieces can all reach below zero, though never at the same time."""
+    """A gap's forms can all reach below zero, though never at the same time."""
     return (
         0.0
         if isinstance(quantity, Abs) or (isinstance(quantity, Gap) and quantity.factor >= 1)

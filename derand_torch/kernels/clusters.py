@@ -4,29 +4,29 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.kernels.hashing import fingerprint
-from derand_torch.kernels.part import Part
-from derand_torch.kernels.projection import Directions, View
-from derand_torch.kernels.search import interval_of
+from derand_torch.kernels.lookup import interval_of
+from derand_torch.kernels.projection import Directions, ProjectedBatch
+from derand_torch.kernels.saved_module import SavedModule
 
 
-class Clusters(Part):
+class Clusters(SavedModule):
     count: int | None = None  # None where clusters are not numbered from zero
 
 
 class WholeRow(Clusters, tag="whole_row"):
     """Every distinct row is its own cluster."""
 
-    def forward(self, view: View) -> Tensor:
-        return fingerprint(view.inputs.tensors())
+    def forward(self, batch: ProjectedBatch) -> Tensor:
+        return fingerprint(batch.inputs.tensors())
 
 
 class Key(Clusters, tag="key"):
     """Rows that share the caller's key, such as a customer id, are one cluster."""
 
-    def forward(self, view: View) -> Tensor:
-        if view.key is None or view.key.is_floating_point():
+    def forward(self, batch: ProjectedBatch) -> Tensor:
+        if batch.key is None or batch.key.is_floating_point():
             raise DerandError("This model hashes on a key. Call it as model(x, key=ids) with integer ids.")
-        return view.key.long().reshape(-1)
+        return batch.key.long().reshape(-1)
 
 
 class Bins(Clusters, tag="bins"):
@@ -40,8 +40,8 @@ class Bins(Clusters, tag="bins"):
         super().__init__(direction=direction, edges=edges)
         self.count = len(edges) + 1
 
-    def forward(self, view: View) -> Tensor:
-        return interval_of(view.along(self.direction)[:, 0], self.edges)
+    def forward(self, batch: ProjectedBatch) -> Tensor:
+        return interval_of(batch.along(self.direction)[:, 0], self.edges)
 
 
 class Tree(Clusters, tag="tree"):
@@ -55,8 +55,8 @@ class Tree(Clusters, tag="tree"):
         super().__init__(directions=directions, cuts=cuts)
         self.count = len(cuts)
 
-    def forward(self, view: View) -> Tensor:
-        first, *levels = view.along(self.directions).unbind(1)
+    def forward(self, batch: ProjectedBatch) -> Tensor:
+        first, *levels = batch.along(self.directions).unbind(1)
         node = 2 + (first > self.cuts[1]).long()
         for level in levels:
             node = 2 * node + (level > self.cuts.index_select(0, node)).long()
@@ -74,5 +74,5 @@ class Nearest(Clusters, tag="nearest"):
         super().__init__(centres=centres, half_squares=half_squares)
         self.count = len(half_squares)
 
-    def forward(self, view: View) -> Tensor:
-        return (view.along(self.centres) - self.half_squares).argmax(1)
+    def forward(self, batch: ProjectedBatch) -> Tensor:
+        return (batch.along(self.centres) - self.half_squares).argmax(1)

@@ -12,8 +12,8 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
-from derand_torch.kernels.part import Part
-from derand_torch.kernels.projection import View
+from derand_torch.kernels.projection import ProjectedBatch
+from derand_torch.kernels.saved_module import SavedModule
 from derand_torch.kernels.selectors import Selector
 
 _BLOCK = 2**18  # rows decided at once, so that memory does not grow with the batch
@@ -49,7 +49,7 @@ def class_at(position: Tensor, mass: Tensor) -> Tensor:
     return (mass.cumsum(1)[:, :-1] < (RANGE - position)[:, None]).long().sum(1)
 
 
-class Deterministic(Part):
+class Deterministic(SavedModule):
     """Call it as the trained module was called. It returns decisions, not scores.
 
     It runs on its input's device. Moving it there first saves a copy of its weights on every call.
@@ -62,21 +62,21 @@ class Deterministic(Part):
     def forward(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Tensor:
         inputs = Inputs(args, kwargs)
         if torch.compiler.is_exporting():
-            return self.decide(self.members.view(inputs, key, *self.readers()))
+            return self.decide(self.members.project(inputs, key, *self.readers()))
         return torch.cat(self._in_blocks(type(self).decide, inputs, key))
 
     def explain(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Explanation:
         blocks = self._in_blocks(Deterministic._explain, Inputs(args, kwargs), key)
         return Explanation(*(torch.cat(column) for column in zip(*blocks, strict=True)))
 
-    def readers(self) -> tuple[Part, ...]:
+    def readers(self) -> tuple[SavedModule, ...]:
         """The parts besides the members whose projections a view must hold."""
         return ()
 
-    def decide(self, view: View) -> Tensor:
+    def decide(self, batch: ProjectedBatch) -> Tensor:
         raise NotImplementedError
 
-    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+    def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
         """The member and cluster behind each decision."""
         raise NotImplementedError
 
@@ -88,13 +88,17 @@ class Deterministic(Part):
         first, *rest = shares.unbind(1)  # these are not integers, so the order of the sum is fixed
         return sum(rest, first)
 
-    def _explain(self, view: View) -> Explanation:
-        output, votes, decision = self.members.output, self.members(view), self.decide(view)
+    def _explain(self, batch: ProjectedBatch) -> Explanation:
+        output = self.members.output
+        votes = self.members(batch)
+        decision = self.decide(batch)
         mean = self.mass(votes) / RANGE
         probability = mean.gather(1, decision[:, None]) if output.kind == "multiclass" else mean
-        return Explanation(decision, *self.trace(view, votes, decision), probability.squeeze(1))
+        return Explanation(decision, *self.trace(batch, votes, decision), probability.squeeze(1))
 
-    def _in_blocks(self, fn: Callable[[Any, View], Any], inputs: Inputs, key: Tensor | None) -> list[Any]:
+    def _in_blocks(
+        self, fn: Callable[[Any, ProjectedBatch], Any], inputs: Inputs, key: Tensor | None
+    ) -> list[Any]:
         if not inputs.tensors():
             raise DerandError(
                 "The model takes tensors with one entry a row. For raw rows, load it and predict."
@@ -106,7 +110,7 @@ class Deterministic(Part):
         rows = min(_BLOCK, max(256, 2**22 // self.members.offsets.numel()))
         with torch.no_grad():
             return [
-                fn(model, model.members.view(inputs[b], None if key is None else key[b], *model.readers()))
+                fn(model, model.members.project(inputs[b], None if key is None else key[b], *model.readers()))
                 for b in inputs.blocks(rows)
             ]
 
@@ -117,11 +121,12 @@ class Vote(Deterministic, tag="vote"):
     def __init__(self, members: Members, weights: Tensor) -> None:
         super().__init__(members=members, weights=weights)
 
-    def decide(self, view: View) -> Tensor:
-        output, mean = self.members.output, self.mass(self.members(view)) / RANGE
+    def decide(self, batch: ProjectedBatch) -> Tensor:
+        output = self.members.output
+        mean = self.mass(self.members(batch)) / RANGE
         return output.decide(mean - 0.5 if output.kind == "binary" else mean)
 
-    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+    def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
         none = torch.full((len(votes),), -1, device=votes.device)
         return (none + 1 if len(self.members) == 1 else none), none
 
@@ -134,14 +139,14 @@ class ByMember(Deterministic, tag="by_member"):
     def __init__(self, members: Members, weights: Tensor, selector: Selector) -> None:
         super().__init__(members=members, weights=weights, selector=selector)
 
-    def readers(self) -> tuple[Part, ...]:
+    def readers(self) -> tuple[SavedModule, ...]:
         return (self.selector,)
 
-    def decide(self, view: View) -> Tensor:
-        return self.members(view, self._member_at(self.selector(view)[1]))
+    def decide(self, batch: ProjectedBatch) -> Tensor:
+        return self.members(batch, self._member_at(self.selector(batch)[1]))
 
-    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
-        cluster, position = self.selector(view)
+    def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+        cluster, position = self.selector(batch)
         return self._member_at(position), cluster
 
     def _member_at(self, position: Tensor) -> Tensor:
@@ -151,13 +156,14 @@ class ByMember(Deterministic, tag="by_member"):
 class ByProbability(ByMember, tag="by_probability"):
     """The class whose interval of the ensemble's probability holds the row's position."""
 
-    def decide(self, view: View) -> Tensor:
-        mass, position = self.mass(self.members(view)), self.selector(view)[1].double()
+    def decide(self, batch: ProjectedBatch) -> Tensor:
+        mass = self.mass(self.members(batch))
+        position = self.selector(batch)[1].double()
         return (mass[:, 0] > position).long() if mass.shape[1] == 1 else class_at(position, mass)
 
-    def trace(self, view: View, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
+    def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
         """The class's interval is shared out among the members that vote for it, in their order."""
-        cluster, position = self.selector(view)
+        cluster, position = self.selector(batch)
         within = position - ((votes > decision[:, None]) * self.weights).sum(1)
         ends = ((votes == decision[:, None]) * self.weights).cumsum(1)
         return (ends <= within[:, None]).sum(1), cluster

@@ -11,7 +11,9 @@ BITS = 32
 RANGE = 2**BITS  # k in the paper: positions, shifts and weights are integers out of this
 
 # 32-bit words times 14-bit coefficients, summed 512 at a time, stay within the 53 bits of a float64.
-_BLOCK, _COEFFICIENT_BITS, _SUMS = 512, 14, 4
+_BLOCK = 512
+_COEFFICIENT_BITS = 14
+_SUMS = 4
 _LARGEST = torch.finfo(torch.float32).max
 _NAN = -(2.0**127) * 1.25  # what every NaN is hashed as
 

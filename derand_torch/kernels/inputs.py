@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 # Numbers per chunk: on a CPU the temporaries should stay in cache, elsewhere only in memory.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**26
+_CPU_CHUNK = 2**18
+_DEVICE_CHUNK = 2**26
 
 
 def chunks(x: Tensor) -> Sequence[Tensor]:
@@ -23,7 +24,8 @@ def product(x: Tensor, weight: Tensor, prepare: Callable[[Tensor], Tensor]) -> T
         # Older ONNX Runtimes fuse a transposed input into an operator that has no float64 kernel.
         return (prepare(x).double() @ weight).T
     weight = weight.T.contiguous()
-    blocks, result = chunks(x.detach()), weight.new_empty(len(weight), len(x))
+    blocks = chunks(x.detach())
+    result = weight.new_empty(len(weight), len(x))
     # One buffer serves every chunk: fresh memory costs more than the arithmetic does.
     wide = weight.new_empty(len(blocks[0]), weight.shape[1])
     for block, part in zip(blocks, result.split(max(1, len(wide)), dim=1), strict=True):

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from derand_torch.errors import DerandError
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.output import Output
-from derand_torch.kernels.part import Part
-from derand_torch.kernels.projection import Directions, Grid, View
+from derand_torch.kernels.projection import Directions, Grid, ProjectedBatch
+from derand_torch.kernels.saved_module import SavedModule
 
 _NETWORK_BLOCK = 2**18  # input numbers per call of a network, which bounds its activations
 
 Entry = int | str | None
 
 
-class Zero(Part, tag="zero"):
+class Zero(SavedModule, tag="zero"):
     """The network of a constant member."""
 
     width: int
@@ -32,7 +32,7 @@ class Zero(Part, tag="zero"):
         return first.new_zeros(first.shape[0], self.width, dtype=torch.float64)
 
 
-class LinearBank(Part, tag="linear_bank"):
+class LinearBank(SavedModule, tag="linear_bank"):
     """Linear networks as one exact matrix product."""
 
     directions: Directions
@@ -41,10 +41,10 @@ class LinearBank(Part, tag="linear_bank"):
     def __init__(self, directions: Directions, bias: Tensor) -> None:
         super().__init__(directions=directions, bias=bias)
 
-    def forward(self, view: View, source: Tensor | None = None) -> Tensor:
-        if (given := view.inputs.features().shape[1]) != (width := self.directions.weight.shape[1]):
+    def forward(self, batch: ProjectedBatch, source: Tensor | None = None) -> Tensor:
+        if (given := batch.inputs.features().shape[1]) != (width := self.directions.weight.shape[1]):
             raise DerandError(f"The model takes {width} features a row, but got {given}.")
-        scores = view.along(self.directions).unflatten(1, tuple(self.bias.shape))
+        scores = batch.along(self.directions).unflatten(1, tuple(self.bias.shape))
         return (
             scores + self.bias if source is None else pick(scores, source) + self.bias.index_select(0, source)
         )
@@ -56,7 +56,7 @@ class LinearBank(Part, tag="linear_bank"):
         )
 
 
-class NetworkBank(Part, tag="network_bank"):
+class NetworkBank(SavedModule, tag="network_bank"):
     """Any networks, run in float64 unless they cannot be.
 
     `path` is the attribute at which the network sat in the user's module. `entry` picks the scores out of a
@@ -77,8 +77,9 @@ class NetworkBank(Part, tag="network_bank"):
         )
         self.networks.to(torch.float64 if float64 else torch.float32).requires_grad_(False)
 
-    def forward(self, view: View, source: Tensor | None = None) -> Tensor:
-        inputs, device = view.inputs, view.inputs.tensors()[0].device
+    def forward(self, batch: ProjectedBatch, source: Tensor | None = None) -> Tensor:
+        inputs = batch.inputs
+        device = batch.inputs.tensors()[0].device
         if source is None or torch.compiler.is_exporting() or device.type == "meta":
             scores = torch.stack([self._run(network, inputs) for network in self.networks], dim=1)
             return scores if source is None else pick(scores, source)
@@ -121,7 +122,7 @@ def pick(per_choice: Tensor, choice: Tensor) -> Tensor:
     return per_choice.gather(1, choice[:, None, None].expand(-1, 1, per_choice.shape[2]))[:, 0]
 
 
-class Members(Part, tag="members"):
+class Members(SavedModule, tag="members"):
     """Member j scores with network `source[j]` of the bank, and adds `offsets[j]`.
 
     `reads` lists the entries that the networks read where their input is a dict. The others, such as a
@@ -162,9 +163,11 @@ class Members(Part, tag="members"):
     ) -> "Members":
         """Freeze copies of `networks` for rows like `inputs`. By default each network is one member."""
         features = inputs.features()
-        grid, device = Grid.fit(features), features.device
+        grid = Grid.fit(features)
+        device = features.device
         if source is None or offsets is None:
-            source, offsets = torch.arange(len(networks)), torch.zeros(len(networks), output.width)
+            source = torch.arange(len(networks))
+            offsets = torch.zeros(len(networks), output.width)
         bank: LinearBank | NetworkBank
         if all(type(network) in (nn.Linear, Zero) for network in networks):
             bank = _linear_bank(networks, grid, output.width)
@@ -184,19 +187,19 @@ class Members(Part, tag="members"):
         bank = self.bank.subset(networks)
         return self.replace(bank=bank, source=source, offsets=self.offsets[chosen])
 
-    def view(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> View:
+    def project(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> ProjectedBatch:
         if self.reads is not None:
             first, *rest = inputs.args
             inputs = Inputs(({name: first[name] for name in self.reads}, *rest), inputs.kwargs)
         if self.row and self.row["floating"]:  # so that 3 hashes as 3.0 does, and float64 is read once
             inputs = inputs.map(Tensor.float)
-        return View(inputs, key, self.grid, self, *readers)
+        return ProjectedBatch(inputs, key, self.grid, self, *readers)
 
-    def forward(self, view: View, member: Tensor | None = None) -> Tensor:
+    def forward(self, batch: ProjectedBatch, member: Tensor | None = None) -> Tensor:
         """Every member's decision `[rows, members, ...]`, or only that of each row's own `member`."""
         if member is None:
-            return self.output.decide(self.bank(view).index_select(1, self.source) + self.offsets)
-        scores = self.bank(view, self.source.index_select(0, member))
+            return self.output.decide(self.bank(batch).index_select(1, self.source) + self.offsets)
+        scores = self.bank(batch, self.source.index_select(0, member))
         return self.output.decide(scores + self.offsets.index_select(0, member))
 
 
@@ -218,7 +221,7 @@ def _linear_bank(networks: Sequence[nn.Module], grid: Grid, width: int) -> Linea
 
 def _network_bank(networks: Sequence[nn.Module], inputs: Inputs, width: int, **location: Any) -> NetworkBank:
     device = inputs.tensors()[0].device
-    probe = View(inputs[:2], None, None)
+    probe = ProjectedBatch(inputs[:2], None, None)
     try:
         bank = NetworkBank([deepcopy(each).to(device) for each in networks], width, True, **location)
         bank(probe)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from derand_torch.kernels.inputs import Inputs, chunks, product
-from derand_torch.kernels.part import Part
+from derand_torch.kernels.saved_module import SavedModule
 
 _HEADROOM = 6  # bits: values up to 64 times the largest one seen in fitting are not clipped
 _LANES = 4  # a float64 product is nearly twice as fast if its rows come in fours
@@ -20,7 +20,7 @@ def _power_of_two_above(x: Tensor) -> Tensor:
     return torch.exp2(torch.frexp(x.double()).exponent.double())
 
 
-class Directions(Part, tag="directions"):
+class Directions(SavedModule, tag="directions"):
     """`weight` `[k, width]` holds integers; `unit` `[k]` is the power of two that each counts in."""
 
     weight: Tensor
@@ -30,7 +30,7 @@ class Directions(Part, tag="directions"):
         super().__init__(weight=weight, unit=unit)
 
 
-class Grid(Part, tag="grid"):
+class Grid(SavedModule, tag="grid"):
     """Rounds feature j to a multiple of 1/`scale[j]`, of at most `bits` bits."""
 
     scale: Tensor
@@ -69,16 +69,18 @@ class Grid(Part, tag="grid"):
         weight = torch.cat([each.weight.double() * each.unit[:, None] for each in directions])
         sizes = [len(each.unit) for each in directions]
         sizes.append(-sum(sizes) % _LANES)
-        weight, limit = nn.functional.pad(weight, (0, 0, 0, sizes[-1])), 2.0**self.bits
+        weight = nn.functional.pad(weight, (0, 0, 0, sizes[-1]))
+        limit = 2.0**self.bits
         products = product(x, weight.T, lambda block: (block * self.scale).clamp_(-limit, limit).round_())
         return [part.T for part in products.nan_to_num_(0.0, 0.0, 0.0).split(sizes)[:-1]]
 
 
-class View:
+class ProjectedBatch:
     """A batch as the parts of one model see it: its inputs, its keys, and all their projections."""
 
     def __init__(self, inputs: Inputs, key: Tensor | None, grid: Grid | None, *readers: nn.Module) -> None:
-        self.inputs, self.key = inputs, key
+        self.inputs = inputs
+        self.key = key
         wanted = [part for reader in readers for part in reader.modules() if isinstance(part, Directions)]
         projected = grid(inputs.features(grid.width), wanted) if grid and wanted else []
         self._along = dict(zip(wanted, projected, strict=True))

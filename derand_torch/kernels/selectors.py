@@ -4,12 +4,12 @@ from torch import Tensor
 
 from derand_torch.kernels.clusters import Bins, Clusters
 from derand_torch.kernels.hashing import RANGE, mix, pairwise_hash, pairwise_shifts
-from derand_torch.kernels.part import Part
-from derand_torch.kernels.projection import View
+from derand_torch.kernels.projection import ProjectedBatch
+from derand_torch.kernels.saved_module import SavedModule
 
 
-class Selector(Part):
-    """Called on a `View`, returns each row's cluster and position."""
+class Selector(SavedModule):
+    """Called on a `ProjectedBatch`, returns each row's cluster and position."""
 
     clusters: Clusters
 
@@ -22,8 +22,8 @@ class Hashed(Selector, tag="hashed"):
     def __init__(self, clusters: Clusters, hash_keys: Tensor) -> None:
         super().__init__(clusters=clusters, hash_keys=hash_keys)
 
-    def forward(self, view: View) -> tuple[Tensor, Tensor]:
-        cluster = self.clusters(view)
+    def forward(self, batch: ProjectedBatch) -> tuple[Tensor, Tensor]:
+        cluster = self.clusters(batch)
         # A bijection keeps pairwise independence, and breaks up runs such as consecutive ids.
         return cluster, pairwise_hash(mix(cluster), self.hash_keys)
 
@@ -42,11 +42,11 @@ class Shifted(Selector, tag="shifted"):
     def shift_table(self) -> Tensor:
         return self.shifts
 
-    def forward(self, view: View) -> tuple[Tensor, Tensor]:
-        cluster = self.clusters(view)
+    def forward(self, batch: ProjectedBatch) -> tuple[Tensor, Tensor]:
+        cluster = self.clusters(batch)
         position = self.table.index_select(0, cluster)
         if self.quantile is not None:
-            position = (position + self.quantile(view) * (RANGE // self.quantile.count)) & (RANGE - 1)
+            position = (position + self.quantile(batch) * (RANGE // self.quantile.count)) & (RANGE - 1)
         return cluster, position
 
 

@@ -84,10 +84,13 @@ def _rate(
             label = None if label is None else checked_value("label", label)
             return restricted(Basic(definition, arguments, (), label, head), where)
 
-        build.__name__, build.__qualname__, build.__doc__ = name, name, count.__doc__
+        build.__name__ = name
+        build.__qualname__ = name
+        build.__doc__ = count.__doc__
         build.__module__ = count.__module__
         # `build` takes the rule's name, so copying a rate to another process must find the rule inside it.
-        vars(build)["rule"], count.__qualname__ = count, f"{name}.rule"
+        vars(build)["rule"] = count
+        count.__qualname__ = f"{name}.rule"
         RATES[name] = build
         return build
 
@@ -149,7 +152,8 @@ def precision(case: Case) -> tuple[Any, Any]:
 )
 def fscore(case: Case, beta: float = 1) -> tuple[Any, Any]:
     """(1 + β²)·TP / (β²·positives + accepted): the weighted harmonic mean of precision and recall."""
-    positive, accepted = case.positive.double(), case.accepted.double()
+    positive = case.positive.double()
+    accepted = case.accepted.double()
     return (1 + beta**2) * positive * accepted, beta**2 * positive + accepted
 
 

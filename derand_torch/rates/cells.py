@@ -9,7 +9,8 @@ from torch import Tensor
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.labels import Labels
 
-MAX_CELLS, _MAX_SPAN = 100_000, 2**22
+MAX_CELLS = 100_000
+_MAX_SPAN = 2**22
 
 
 def column(labels: Labels, name: str) -> Tensor:
@@ -30,12 +31,14 @@ class Cells:
                 f"The rates split the rows into {self.count:,} kinds, and the limit is {MAX_CELLS:,}. "
                 "Constrain fewer columns or values."
             )
-        index, stride = torch.arange(self.count), classes
+        index = torch.arange(self.count)
+        stride = classes
         self.y = index % classes
         self.values: dict[str, Tensor] = {}  # each cell's value in each column; NaN for "any other"
         self._lookups: dict[str, tuple[int, Tensor]] = {}
         for name, values in named.items():
-            low, span = min(values) - 1, max(values) - min(values) + 3
+            low = min(values) - 1
+            span = max(values) - min(values) + 3
             if span > _MAX_SPAN:
                 raise DerandError(f"The values of {name!r} are too far apart. Number them from 0.")
             lookup = torch.zeros(span, dtype=torch.long)

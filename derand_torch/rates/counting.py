@@ -31,7 +31,8 @@ def count_matrix(
 ) -> Tensor:
     """Maps a flattened table to all numerators, all denominators, and those under perfect decisions."""
     columns = count_events(output, edges) + 1
-    indices, values = [], []
+    indices = []
+    values = []
     for number, rate in enumerate(rates):
         inside = torch.ones(cells.count, dtype=torch.bool)
         for name, value in rate.where:
@@ -52,7 +53,8 @@ def count_matrix(
 
 def _class_weights(rate: Basic, cells: Cells, chosen: Tensor, output: Output, levels: Levels) -> Tensor:
     """What each event, and then each row, adds to the rate's three counts: `[3, chosen, events + 1]`."""
-    classes, heads = output.classes, output.width if output.kind == "binary" else 1
+    classes = output.classes
+    heads = output.width if output.kind == "binary" else 1
     if rate.definition.per_class and rate.label is None and classes > 2:
         raise DerandError(f"With {classes} classes, {rate} must name one, as in {replace(rate, label=0)}.")
     label = 1 if rate.label is None else code_of(levels, "label", rate.label)

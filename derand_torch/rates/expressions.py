@@ -52,13 +52,15 @@ class Rate:
         raise NotImplementedError
 
     def __add__(self, other: "Rate | float") -> "Rate":
-        left, right = Sum.of(self), Sum.of(other)
+        left = Sum.of(self)
+        right = Sum.of(other)
         return Sum(left.terms + right.terms, _number(left.constant + right.constant))
 
     __radd__ = __add__
 
     def __mul__(self, factor: float) -> "Rate":
-        whole, factor = Sum.of(self), _number(factor)
+        whole = Sum.of(self)
+        factor = _number(factor)
         terms = tuple((_number(factor * weight), rate) for weight, rate in whole.terms)
         return Sum(terms, _number(factor * whole.constant))
 

@@ -10,7 +10,7 @@ from derand_torch.errors import DerandError
 from derand_torch.rates.basic import tpr
 from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.expressions import Basic, Value
-from derand_torch.rates.pieces import Expander, Pieces
+from derand_torch.rates.linear_forms import Expander, LinearForms
 from derand_torch.rates.problem import Problem
 
 _LEAST_ACCEPTED = 0.01  # of the positives: a precision bound may not be met by accepting nobody
@@ -21,8 +21,8 @@ _ONE = -1  # the term that is always one
 class Inequalities:
     rates: list[Basic]
     class_rates: list[int]  # each class's accuracy, if the objective is a mean of those
-    goal: Pieces
-    limits: Pieces
+    goal: LinearForms
+    limits: LinearForms
     owner: Tensor  # [limits]: the constraint that each comes from
     stated: slice  # the limits that the user wrote; the rest keep denominators above zero
     pairs: Tensor  # [pairs, 2]: the rates that a limit compares
@@ -33,7 +33,8 @@ def inequalities(
 ) -> Inequalities:
     expander = Expander(groups, classes)
     expander.check_size(problem._expressions())
-    goal, class_rates = [], []
+    goal = []
+    class_rates = []
     if isinstance(problem.objective, ClassMean):
         class_rates = [expander.number(tpr(label=label)) for label in classes]
     else:
@@ -41,9 +42,12 @@ def inequalities(
     expanded = [expander.expand(constraint.excess) for constraint in problem.constraints]
     rates = list(expander.index)
 
-    rows, owners, guards, pairs = [], [], {}, []
-    for owner, pieces in enumerate(expanded):
-        for weights, constant in pieces:
+    rows = []
+    owners = []
+    guards = {}
+    pairs = []
+    for owner, forms in enumerate(expanded):
+        for weights, constant in forms:
             constant_term = _ONE
             if ratios := [i for i in weights if rates[i].definition.ratio]:
                 if len(weights) > 1:
@@ -60,8 +64,8 @@ def inequalities(
     return Inequalities(
         rates,
         class_rates,
-        goal=Pieces.of([weights | {_ONE: constant} for weights, constant in goal]),
-        limits=Pieces.of(rows + [{term: -1.0, _ONE: _LEAST_ACCEPTED} for term in guards]),
+        goal=LinearForms.of([weights | {_ONE: constant} for weights, constant in goal]),
+        limits=LinearForms.of(rows + [{term: -1.0, _ONE: _LEAST_ACCEPTED} for term in guards]),
         owner=torch.tensor([*owners, *guards.values()], dtype=torch.long),
         stated=slice(len(rows)),
         pairs=torch.tensor(pairs, dtype=torch.long).view(-1, 2),

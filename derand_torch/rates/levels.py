@@ -19,7 +19,8 @@ def code_of(levels: Levels, name: str, value: Value) -> int:
     >>> code_of({"sex": ["Female", "Male"]}, "sex", "male"), code_of({"age": ["30", "1"]}, "age", 30)
     (1, 0)
     """
-    names, text = levels.get(name), value if isinstance(value, str) else spell(value)
+    names = levels.get(name)
+    text = value if isinstance(value, str) else spell(value)
     folded = text.strip().casefold()
     if names is None:
         number = _TRUTH.get(folded, value)

@@ -20,7 +20,8 @@ from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.expressions import WORD, Basic, Constraint, Rate, gap, restricted
 from derand_torch.rates.presets import PRESETS
 
-MAX_DEPTH, MAX_LENGTH = 40, 20_000
+MAX_DEPTH = 40
+MAX_LENGTH = 20_000
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **RATES,
@@ -49,7 +50,8 @@ def parse_constraints(text: str) -> list[Constraint]:
     tpr(sex='Female') - 0.95 * tpr() <= 0.2
     """
     parser = _Parser(text)
-    sides, relations = [parser.sum()], list[_Token]()
+    sides = [parser.sum()]
+    relations = list[_Token]()
     if isinstance(sides[0], list):
         parser.expect("")
         return sides[0]
@@ -73,10 +75,12 @@ def parse_objective(text: str) -> tuple[Rate, bool | None]:
     >>> parse_objective("maximize tpr() - fpr()")
     (tpr() - fpr(), True)
     """
-    parser, maximize = _Parser(text), None
+    parser = _Parser(text)
+    maximize = None
     if parser.token.text.lower() in ("maximize", "maximise", "minimize", "minimise"):
         maximize = parser.advance().text.lower().startswith("max")
-    first, rate = parser.token, parser.sum()
+    first = parser.token
+    rate = parser.sum()
     parser.expect("")
     if not isinstance(rate, Rate):
         parser.fail("An objective must hold a rate, such as error().", first)
@@ -87,7 +91,9 @@ class _Parser:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             raise DerandError(f"An expression may have {MAX_LENGTH:,} characters. Split it into several.")
-        self.text, self.position, self.depth = text, 0, 0
+        self.text = text
+        self.position = 0
+        self.depth = 0
         self.tokens = [
             _Token(kind, match[kind], match.start(kind))
             for match in _TOKEN.finditer(text)
@@ -114,7 +120,8 @@ class _Parser:
 
     def fail(self, reason: str, token: _Token | None = None) -> NoReturn:
         start = (token or self.token).start
-        before, after = self.text[max(0, start - 60) : start], self.text[start : start + 60]
+        before = self.text[max(0, start - 60) : start]
+        after = self.text[start : start + 60]
         place = re.sub(r"\s", " ", f"{before}▶{after}")
         raise DerandError(f"Cannot read the expression at character {start + 1}: {place}  {reason}")
 
@@ -132,7 +139,8 @@ class _Parser:
     def _chain(self, symbols: tuple[str, str], operand: Callable[[], Any]) -> Any:
         value = operand()
         while self.token.text in symbols:
-            token, right = self.advance(), operand()
+            token = self.advance()
+            right = operand()
             if not all(isinstance(side, Rate | int | float) for side in (value, right)):
                 self.fail("Only rates and numbers can be combined.", token)
             value = self.apply(token, _OPERATORS[token.text], value, right)
@@ -184,7 +192,8 @@ class _Parser:
         self.expect("(")
         while self.token.text != ")":
             if self.token.kind in ("name", "text") and self.following in ("=", "=="):
-                token, _ = self.advance(), self.advance()
+                token = self.advance()
+                _ = self.advance()
                 named, key = (
                     (keywords, token.text) if token.kind == "name" else (columns, _unquote(token.text))
                 )

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.mixing import best_mixture
 
 CONSTANT = -1  # the `source` of a member that ignores its input
@@ -30,21 +30,25 @@ class Snapshots:
 
     def keep(self, networks: set[int]) -> None:
         kept = torch.isin(self.source, torch.tensor([CONSTANT, *networks]))
-        self.source, self.offsets, self.terms = self.source[kept], self.offsets[kept], self.terms[kept]
+        self.source = self.source[kept]
+        self.offsets = self.offsets[kept]
+        self.terms = self.terms[kept]
         self.networks = {step: state for step, state in self.networks.items() if step in networks}
 
 
 class Solver:
     """Moves the multipliers, turns them into a loss, and weighs the members at the end.
 
-    `multipliers` has one entry for each piece of the program's goal and then of its limits.
+    `multipliers` has one entry for each form of the problem's goal and then of its limits.
     """
 
-    def __init__(self, program: Program, labels: Labels) -> None:
-        self.program, self.labels, self.device = program, labels, labels.y.device
-        self.census = program.census(labels)
-        self.edges = torch.tensor(program.edges, device=self.device)
-        self.multipliers = torch.zeros(len(program.goal) + len(program.limits), dtype=torch.float64)
+    def __init__(self, compiled: CompiledProblem, labels: Labels) -> None:
+        self.compiled = compiled
+        self.labels = labels
+        self.device = labels.y.device
+        self.row_counts = compiled.row_counts(labels)
+        self.edges = torch.tensor(compiled.edges, device=self.device)
+        self.multipliers = torch.zeros(len(compiled.goal) + len(compiled.limits), dtype=torch.float64)
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
         """How many optimizer steps lie between two snapshots, unless the user says."""
@@ -57,17 +61,18 @@ class Solver:
         """Called after each optimizer step. `total` sums a tensor over processes."""
 
     def start(self) -> Snapshots:
-        width, terms = self.program.output.width, 2 * len(self.program.rates) + 1
+        width = self.compiled.output.width
+        terms = 2 * len(self.compiled.rates) + 1
         empty = torch.zeros(0, width + terms, dtype=torch.float64)
         return Snapshots(torch.zeros(0, dtype=torch.long), *empty.split([width, terms], dim=1))
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         """Add the members that the network of this step offers, given its `scores` on `self.labels`' rows."""
         offsets = torch.zeros(1, scores.shape[1])
-        snapshots.add(step, offsets, measure(self.program, scores, offsets, self.labels))
+        snapshots.add(step, offsets, measure(self.compiled, scores, offsets, self.labels))
 
     def weigh(self, terms: Tensor) -> Tensor:
-        return best_mixture(self.program, terms)
+        return best_mixture(self.compiled, terms)
 
     def state_dict(self) -> dict[str, Any]:
         return {"multipliers": self.multipliers.cpu()}
@@ -76,15 +81,15 @@ class Solver:
         self.multipliers = state["multipliers"].to(self.multipliers.device)
 
 
-def measure(program: Program, scores: Tensor, offsets: Tensor, labels: Labels) -> Tensor:
+def measure(compiled: CompiledProblem, scores: Tensor, offsets: Tensor, labels: Labels) -> Tensor:
     """The terms `[members, terms]` of one network's `scores` under each row of `offsets`."""
-    decisions = program.output.decide(scores[:, None] + offsets.to(scores))
-    return program.terms(program.table(decisions, labels))
+    decisions = compiled.output.decide(scores[:, None] + offsets.to(scores))
+    return compiled.terms(compiled.table(decisions, labels))
 
 
-def constants(program: Program, labels: Labels) -> tuple[Tensor, Tensor]:
+def constants(compiled: CompiledProblem, labels: Labels) -> tuple[Tensor, Tensor]:
     """Offsets and terms of the members that give every row the same answer. They meet any parity."""
-    output = program.output
+    output = compiled.output
     if output.kind == "regression":
         offsets = labels.y.double().mean().view(1, 1).cpu()
     elif output.kind == "multiclass":
@@ -92,4 +97,4 @@ def constants(program: Program, labels: Labels) -> tuple[Tensor, Tensor]:
     else:
         offsets = torch.tensor([[-1.0], [1.0]]).expand(2, output.width)
     zeros = torch.zeros(len(labels), output.width, device=labels.y.device)
-    return offsets, torch.cat([measure(program, zeros, one[None], labels) for one in offsets])
+    return offsets, torch.cat([measure(compiled, zeros, one[None], labels) for one in offsets])

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants
 from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import Mixture, mix
@@ -18,40 +18,40 @@ _NEAR = 0.15  # multipliers within this share of the duals have reached them
 _PLAIN_SHARE = 0.2  # of the usual loss, since the expected cost has no gradient on confident mistakes
 
 
-def rounds(program: Program) -> int:
+def rounds(compiled: CompiledProblem) -> int:
     """How many snapshots to take. A mixture needs about one member for each binding inequality."""
-    return min(120, max(30, 3 * len(program.limits)))
+    return min(120, max(30, 3 * len(compiled.limits)))
 
 
 class ColumnGeneration(Solver):
-    def __init__(self, program: Program, labels: Labels, step_size: float | None = None) -> None:
-        super().__init__(program, labels)
-        if not len(program.goal):
-            raise DerandError(f"{program.problem.objective} is not linear. Use the solver 'frank_wolfe'.")
+    def __init__(self, compiled: CompiledProblem, labels: Labels, step_size: float | None = None) -> None:
+        super().__init__(compiled, labels)
+        if not len(compiled.goal):
+            raise DerandError(f"{compiled.problem.objective} is not linear. Use the solver 'frank_wolfe'.")
         self.step_size = 0.5 if step_size is None else step_size
         if not 0 < self.step_size <= 1:
             raise DerandError(
                 "The lp solver's step_size is a share of the way to the duals: above 0, at most 1."
             )
-        self.multipliers[: len(program.goal)] = 1 / len(program.goal)
-        self._cell = program.cells(labels)
+        self.multipliers[: len(compiled.goal)] = 1 / len(compiled.goal)
+        self._cell = compiled.cells(labels)
         self._set_costs()
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
-        return min(steps / rounds(self.program), max(25, steps_per_epoch))
+        return min(steps / rounds(self.compiled), max(25, steps_per_epoch))
 
     def start(self) -> Snapshots:
         snapshots = super().start()
-        snapshots.add(CONSTANT, *constants(self.program, self.labels))
+        snapshots.add(CONSTANT, *constants(self.compiled, self.labels))
         return snapshots
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
         table = self._costs if own_loss is None else self._limit_costs
-        costs = table.index_select(0, self.program.cells(labels))
-        output = self.program.output
+        costs = table.index_select(0, self.compiled.cells(labels))
+        output = self.compiled.output
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
-        elif output.kind == "multiclass" and len(self.program.limits):
+        elif output.kind == "multiclass" and len(self.compiled.limits):
             # Costs flatten log loss's target, and unlike two classes there is no threshold search to mend it.
             surrogate = surrogates.expected_cost(scores, costs)
             if own_loss is None:
@@ -62,18 +62,18 @@ class ColumnGeneration(Solver):
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         super().observe(step, scores, snapshots)
-        program = self.program
-        if program.output.kind == "binary":
+        compiled = self.compiled
+        if compiled.output.kind == "binary":
             # Log loss finds a good ranking; the thresholds that are best for the true costs are searched for.
-            costs = price(program, self.multipliers, self.census)
-            cuts = (Cuts(head, self._cell, program.cells.count, self.labels.weight) for head in scores.T)
+            costs = price(compiled, self.multipliers, self.row_counts)
+            cuts = (Cuts(head, self._cell, compiled.cells.count, self.labels.weight) for head in scores.T)
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
-            table = torch.stack([*accepted, self.census[:, -1]], dim=1)
-            snapshots.add(step, -torch.stack(edges)[None], program.terms(table)[None])
+            table = torch.stack([*accepted, self.row_counts[:, -1]], dim=1)
+            snapshots.add(step, -torch.stack(edges)[None], compiled.terms(table)[None])
         if len(self.multipliers) > 1:
-            mixture = mix(snapshots.terms, program.goal, program.limits, penalty=PENALTY)
+            mixture = mix(snapshots.terms, compiled.goal, compiled.limits, penalty=PENALTY)
             if self._is_stalled(mixture, snapshots.source == step):
-                self.multipliers[len(program.goal) :] = 0  # the way back to the duals passes new members
+                self.multipliers[len(compiled.goal) :] = 0  # the way back to the duals passes new members
             else:
                 self.multipliers = self.multipliers.lerp(mixture.multipliers, self.step_size)
             self._set_costs()
@@ -83,7 +83,7 @@ class ColumnGeneration(Solver):
 
         The surrogate can miss the better members that large duals point to. Staying would repeat that miss.
         """
-        own, duals = (each[len(self.program.goal) :] for each in (self.multipliers, mixture.multipliers))
+        own, duals = (each[len(self.compiled.goal) :] for each in (self.multipliers, mixture.multipliers))
         arrived = (own - duals).abs().sum() < _NEAR * duals.sum()
         return bool(arrived and mixture.slack <= 0 and not mixture.weights[newest].any())
 
@@ -94,25 +94,24 @@ class ColumnGeneration(Solver):
     def _set_costs(self) -> None:
         """Scale the loss to the size of an ordinary one, so that any optimizer's settings still suit it."""
         of_limits = self.multipliers.clone()
-        of_limits[: len(self.program.goal)] = 0
-        (costs, mass), (limit_costs, limit_mass) = (
-            self._row_costs(self.multipliers),
-            self._row_costs(of_limits),
-        )
+        of_limits[: len(self.compiled.goal)] = 0
+        (costs, mass) = self._row_costs(self.multipliers)
+        (limit_costs, limit_mass) = self._row_costs(of_limits)
         self._own_share = 1 / (1 + limit_mass)
         self._costs = (costs / max(mass, 1e-12)).float().to(self.device)
         self._limit_costs = (limit_costs * self._own_share).float().to(self.device)
 
     def _row_costs(self, multipliers: Tensor) -> tuple[Tensor, float]:
-        costs, rows = price(self.program, multipliers, self.census), self.census[:, -1]
-        if self.program.output.kind == "multiclass":
+        costs = price(self.compiled, multipliers, self.row_counts)
+        rows = self.row_counts[:, -1]
+        if self.compiled.output.kind == "multiclass":
             costs = costs - costs.amax(1, keepdim=True)
         return costs, (costs.abs().sum(1) @ rows / rows.sum()).item()
 
 
-def price(program: Program, multipliers: Tensor, census: Tensor) -> Tensor:
+def price(compiled: CompiledProblem, multipliers: Tensor, row_counts: Tensor) -> Tensor:
     """What each event of one row adds to the Lagrangian, times the number of rows: `[cells, events]`."""
-    terms = 2 * len(program.rates) + 1
-    of_goal, of_limits = multipliers.split([len(program.goal), len(program.limits)])
-    weights = program.goal.combine(of_goal, terms) + program.limits.combine(of_limits, terms)
-    return program.costs(weights, census)[:, :-1]
+    terms = 2 * len(compiled.rates) + 1
+    of_goal, of_limits = multipliers.split([len(compiled.goal), len(compiled.limits)])
+    weights = compiled.goal.combine(of_goal, terms) + compiled.limits.combine(of_limits, terms)
+    return compiled.costs(weights, row_counts)[:, :-1]

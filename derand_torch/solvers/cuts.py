@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-_MOST_CUTS, _MOST_COUNTS = 1024, 2**22
+_MOST_CUTS = 1024
+_MOST_COUNTS = 2**22
 
 
 class Cuts:
@@ -20,7 +21,8 @@ class Cuts:
             torch.bucketize(scores, edges) * cells + cell, weight, (len(edges) + 1) * cells
         )
         between = between.view(-1, cells).double()
-        self.edges, self.accepted = edges.cpu(), (between.sum(0) - between.cumsum(0))[:-1].cpu()
+        self.edges = edges.cpu()
+        self.accepted = (between.sum(0) - between.cumsum(0))[:-1].cpu()
 
     def cheapest(self, costs: Tensor) -> tuple[Tensor, Tensor]:
         """The threshold at which accepting costs least, given `costs` `[cells]` a row, and its counts."""

@@ -26,7 +26,7 @@ class Ensemble:
     """A lottery: for each decision, member j is drawn with probability `weights[j]`.
 
     An ensemble that came from training knows its `pool` and which of those members it has `chosen`.
-    `margins` `[pieces]` says by how much each inequality was tightened on held-out rows, if it was.
+    `margins` `[forms]` says by how much each inequality was tightened on held-out rows, if it was.
     """
 
     members: Members

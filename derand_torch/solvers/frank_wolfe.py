@@ -8,8 +8,8 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
 from derand_torch.rates.class_means import MEANS, ClassMean
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.base import Snapshots, Solver, measure
 
 MEMBERS = 100
@@ -34,10 +34,14 @@ def gradient(name: str, accuracy: Tensor, round_: int) -> Tensor:
 
 
 class FrankWolfe(Solver):
-    def __init__(self, program: Program, labels: Labels, step_size: float | None = None) -> None:
-        super().__init__(program, labels)
-        objective = program.problem.objective
-        if not isinstance(objective, ClassMean) or len(program.limits) or program.output.kind == "regression":
+    def __init__(self, compiled: CompiledProblem, labels: Labels, step_size: float | None = None) -> None:
+        super().__init__(compiled, labels)
+        objective = compiled.problem.objective
+        if (
+            not isinstance(objective, ClassMean)
+            or len(compiled.limits)
+            or compiled.output.kind == "regression"
+        ):
             raise DerandError(
                 "The frank_wolfe solver maximises gmean(), hmean(), qmean() or worst_class() of a "
                 "classifier, without constraints. Use the solver 'lp' for anything else."
@@ -48,20 +52,21 @@ class FrankWolfe(Solver):
         return math.inf  # the members are built once, from the trained network
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
-        return surrogates.plain(self.program.output, scores, labels.y) if own_loss is None else own_loss
+        return surrogates.plain(self.compiled.output, scores, labels.y) if own_loss is None else own_loss
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         """Each round adds argmax_k p_k(x)·gradient_k / prior_k, which is an offset to the logits."""
-        program, classes = self.program, self.program.class_rates
-        rows = program.counts(self.census)[1][classes]
+        compiled = self.compiled
+        classes = self.compiled.class_rates
+        rows = compiled.counts(self.row_counts)[1][classes]
         accuracy = torch.full_like(rows, 1 / len(rows))
         snapshots.keep({step})
         for round_ in range(1, MEMBERS + 1):
             offsets = (gradient(self.mean, accuracy, round_).clamp(min=1e-30) / rows).log()
-            offsets = (offsets.diff() if program.output.kind == "binary" else offsets)[None]
-            terms = measure(program, scores, offsets, self.labels)
+            offsets = (offsets.diff() if compiled.output.kind == "binary" else offsets)[None]
+            terms = measure(compiled, scores, offsets, self.labels)
             snapshots.add(step, offsets, terms)
-            accuracy = accuracy.lerp(program.values(terms)[0, classes], 2 / (round_ + 1))
+            accuracy = accuracy.lerp(compiled.values(terms)[0, classes], 2 / (round_ + 1))
 
     def weigh(self, terms: Tensor) -> Tensor:
         return step_weights(len(terms))

@@ -8,8 +8,8 @@ from scipy.optimize import linprog
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.rates.pieces import Pieces
-from derand_torch.rates.program import Program
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.linear_forms import LinearForms
 
 _MARGIN = 1e-6  # asked of every inequality if it can be had, so that solver tolerance leaves none exceeded
 _TOLERANCE = 1e-9
@@ -24,8 +24,8 @@ class Mixture(NamedTuple):
 
 def mix(
     terms: Tensor,
-    goal: Pieces,
-    limits: Pieces,
+    goal: LinearForms,
+    limits: LinearForms,
     *,
     room: Tensor | None = None,
     elastic: Tensor | None = None,
@@ -37,7 +37,8 @@ def mix(
     Only the inequalities that a solution breaks enter the program. Simplex returns a vertex, so with m
     inequalities and a linear goal at most m + 1 members have weight.
     """
-    members, count = len(terms), len(limits)
+    members = len(terms)
+    count = len(limits)
     room = torch.zeros(count, dtype=torch.float64) if room is None else room
     elastic = torch.ones(count, dtype=torch.float64) if elastic is None else elastic.double()
     active = (limits(terms.mean(0)) - room).topk(min(count, _BATCH)).indices
@@ -46,7 +47,8 @@ def mix(
     while True:
         rows = torch.zeros(len(goal) + len(active), members + 2, dtype=torch.float64)
         rows[:, :members] = torch.cat([goal(terms), limits[active](terms)], dim=1).T
-        rows[: len(goal), -2], rows[len(goal) :, -1] = -1, -elastic[active]
+        rows[: len(goal), -2] = -1
+        rows[len(goal) :, -1] = -elastic[active]
         result = linprog(
             costs,
             A_ub=rows.numpy(),
@@ -59,7 +61,8 @@ def mix(
         )
         if result.status != 0:
             raise DerandError(f"The linear program over the snapshots was not solved: {result.message}")
-        weights, slack = torch.from_numpy(result.x[:members]).clamp(min=0), float(result.x[-1])
+        weights = torch.from_numpy(result.x[:members]).clamp(min=0)
+        slack = float(result.x[-1])
         broken = (limits(weights @ terms) - room - slack * elastic).index_fill(0, active, 0.0)
         worst = broken.topk(min(count, _BATCH))
         if not (worst.values > _TOLERANCE).any():
@@ -71,7 +74,7 @@ def mix(
     return Mixture(weights / weights.sum(), slack, multipliers.clamp(min=0))
 
 
-def shrink(terms: Tensor, goal: Pieces, limits: Pieces, owner: Tensor) -> Tensor:
+def shrink(terms: Tensor, goal: LinearForms, limits: LinearForms, owner: Tensor) -> Tensor:
     """Weights with the least worst violation, and among those the best objective.
 
     Where the constraints conflict, only those at fault stay exceeded: the rest are tightened in turn.
@@ -90,5 +93,5 @@ def shrink(terms: Tensor, goal: Pieces, limits: Pieces, owner: Tensor) -> Tensor
     return mix(terms, goal, limits, room=room, elastic=torch.zeros_like(free)).weights
 
 
-def best_mixture(program: Program, terms: Tensor) -> Tensor:
-    return shrink(terms, program.goal, program.limits, program.owner)
+def best_mixture(compiled: CompiledProblem, terms: Tensor) -> Tensor:
+    return shrink(terms, compiled.goal, compiled.limits, compiled.owner)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.base import Solver
 
 MAX_INEQUALITIES = 500  # the solver keeps a square matrix of them
@@ -34,41 +34,45 @@ def ascend(log_matrix: Tensor, multipliers: Tensor, violations: Tensor, step_siz
 
 
 class ProxyLagrangian(Solver):
-    def __init__(self, program: Program, labels: Labels, step_size: float | None = None) -> None:
-        super().__init__(program, labels)
-        if len(program.goal) != 1 or len(program.limits) > MAX_INEQUALITIES:
+    def __init__(self, compiled: CompiledProblem, labels: Labels, step_size: float | None = None) -> None:
+        super().__init__(compiled, labels)
+        if len(compiled.goal) != 1 or len(compiled.limits) > MAX_INEQUALITIES:
             raise DerandError(
                 f"The proxy solver takes a linear objective and up to {MAX_INEQUALITIES} inequalities "
-                f"(there are {len(program.limits)}). Use the solver 'lp', or 'frank_wolfe' for a class mean."
+                f"(there are {len(compiled.limits)}). Use the solver 'lp', or 'frank_wolfe' for a class mean."
             )
         self.step_size = 1.0 if step_size is None else step_size
-        terms, one = 2 * len(program.rates) + 1, torch.ones(1, dtype=torch.float64)
-        pieces = [program.goal, *(program.limits[i : i + 1] for i in range(len(program.limits)))]
-        self._costs = torch.stack([program.costs(p.combine(one, terms), self.census) for p in pieces])
+        terms = 2 * len(compiled.rates) + 1
+        one = torch.ones(1, dtype=torch.float64)
+        forms = [compiled.goal, *(compiled.limits[i : i + 1] for i in range(len(compiled.limits)))]
+        self._costs = torch.stack([compiled.costs(p.combine(one, terms), self.row_counts) for p in forms])
         self._costs = self._costs.to(self.device)  # [1 + limits, cells, events + 1]
         self._seen = torch.zeros_like(self._costs[0])  # the counts since the last optimizer step
-        self._set(torch.zeros(len(pieces), len(pieces), dtype=torch.float64).log_softmax(0))
+        self._set(torch.zeros(len(forms), len(forms), dtype=torch.float64).log_softmax(0))
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
         return min(steps / 30, max(10, steps / 500 if math.isfinite(steps) else 0))
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
-        output, cell = self.program.output, self.program.cells(labels)
+        output = self.compiled.output
+        cell = self.compiled.cells(labels)
         if scores.requires_grad:
-            self._seen += self.program.table(output.decide(scores.detach()[:, None]), labels)[0]
+            self._seen += self.compiled.table(output.decide(scores.detach()[:, None]), labels)[0]
         first = 0 if own_loss is None else 1
         weighted = (self.multipliers[first:, None, None] * self._costs[first:, :, :-1]).float()
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, weighted.sum(0)[cell], self.edges)
         else:
-            costs, gains = weighted.clamp(min=0).sum(0), -weighted.clamp(max=0).sum(0)
+            costs = weighted.clamp(min=0).sum(0)
+            gains = -weighted.clamp(max=0).sum(0)
             surrogate = surrogates.hinge(
                 output, scores, costs.index_select(0, cell), gains.index_select(0, cell)
             )
         return surrogate if own_loss is None else surrogate + self.multipliers[0].float() * own_loss
 
     def step(self, total: Callable[[Tensor], Tensor]) -> None:
-        seen, self._seen = total(self._seen), torch.zeros_like(self._seen)
+        seen = total(self._seen)
+        self._seen = torch.zeros_like(self._seen)
         violations = (self._costs[1:] * seen).sum((1, 2)) / seen[:, -1].sum().clamp(min=1)
         self._set(ascend(self._log_matrix, self.multipliers, violations, self.step_size))
 

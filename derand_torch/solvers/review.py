@@ -2,43 +2,45 @@
 
 import torch
 
+from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Figures, Program
 from derand_torch.solvers.base import constants
 from derand_torch.solvers.ensemble import Ensemble
 
 
-def unmet(program: Program, figures: Figures) -> list[str]:
+def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     """The constraints that are exceeded, worst first."""
     excess = figures.excess.nan_to_num(0.0)
     order = excess.argsort(descending=True, stable=True).tolist()
-    return [f"{program.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
+    return [f"{compiled.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
 
 
-def review(ensemble: Ensemble, program: Program, labels: Labels) -> list[str]:
+def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> list[str]:
     assert ensemble.pool is not None
-    pool, terms = ensemble.pool, ensemble.training_terms()
-    figures = program.figures(terms)
-    if at_fault := unmet(program, figures):
+    pool = ensemble.pool
+    terms = ensemble.training_terms()
+    figures = compiled.figures(terms)
+    if at_fault := unmet(compiled, figures):
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
         return [
             "The constraints cannot all be met on the training rows, so this is the closest model. "
             f"Unmet: {'; '.join(at_fault[:5])}{more}. Loosen them, train longer, or use a larger model."
         ]
-    constant_terms = constants(program, labels)[1]
+    constant_terms = constants(compiled, labels)[1]
     # A constant class that breaks the constraints is no rival, but any regression should beat the mean.
-    rivals = (program.violation(constant_terms) <= 0) | (program.output.kind == "regression")
-    losses = torch.where(rivals, program.loss(constant_terms), torch.inf)
-    constant, best = losses.min().item(), program.loss(pool.terms).min().item()
-    gain = constant - program.loss(terms).item()
+    rivals = (compiled.violation(constant_terms) <= 0) | (compiled.output.kind == "regression")
+    losses = torch.where(rivals, compiled.loss(constant_terms), torch.inf)
+    constant = losses.min().item()
+    best = compiled.loss(pool.terms).min().item()
+    gain = constant - compiled.loss(terms).item()
     if (
-        len(program.limits)
+        len(compiled.limits)
         and losses.isfinite().any()
         and gain <= max(0.1 * (constant - best), 0.02 * abs(constant))
     ):
-        value = program.figures(constant_terms[losses.argmin()]).objective
+        value = compiled.figures(constant_terms[losses.argmin()]).objective
         return [
-            f"The model is hardly better than a constant answer: {program.problem.objective} is "
+            f"The model is hardly better than a constant answer: {compiled.problem.objective} is "
             f"{figures.objective:.4g} on the training rows, and the constant's is {value:.4g}. "
             "Loosen the constraints, merge small groups, or add features."
         ]

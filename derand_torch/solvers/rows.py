@@ -8,8 +8,8 @@ from torch import Tensor
 
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 
 _BATCH = 2**16
 _EVENTS = 2**20  # counted at once, which keeps a large pool's temporaries small
@@ -56,21 +56,21 @@ class Rows:
         return self.each(lambda inputs, labels: model(*inputs.args, **inputs.kwargs, key=labels.key))
 
 
-def count_members(members: Members, program: Program, batches: Iterable[Batch]) -> Tensor:
+def count_members(members: Members, compiled: CompiledProblem, batches: Iterable[Batch]) -> Tensor:
     """Each member's table of counts over `batches`: `[members, cells, events + 1]`, on the CPU."""
-    total = torch.zeros(len(members), program.cells.count, program.events + 1, dtype=torch.float64)
+    total = torch.zeros(len(members), compiled.cells.count, compiled.events + 1, dtype=torch.float64)
     total = total.to(members.source.device)
-    size = max(1024, _EVENTS // (len(members) * program.events))
+    size = max(1024, _EVENTS // (len(members) * compiled.events))
     for inputs, labels in batches:
         for rows in inputs.blocks(size):
-            total += program.table(members(members.view(inputs[rows])), labels[rows])
+            total += compiled.table(members(members.project(inputs[rows])), labels[rows])
     return total.cpu()
 
 
-def count_model(model: Callable[..., Tensor], program: Program, rows: Rows) -> Tensor:
+def count_model(model: Callable[..., Tensor], compiled: CompiledProblem, rows: Rows) -> Tensor:
     """A deterministic model's table of counts: `[cells, events + 1]`, on the CPU."""
     tables = (
-        program.table(model(*inputs.args, **inputs.kwargs, key=labels.key)[:, None], labels)[0]
+        compiled.table(model(*inputs.args, **inputs.kwargs, key=labels.key)[:, None], labels)[0]
         for inputs, labels in rows
     )
     return torch.stack(list(tables)).sum(0).cpu()

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 
 from derand_torch.kernels.deterministic import Deterministic
-from derand_torch.rates.program import Program
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import count_members, count_model
 from derand_torch.strategies.balanced import Balanced
-from derand_torch.strategies.base import Evidence, Strategy, single
+from derand_torch.strategies.base import FitData, Strategy, single
 from derand_torch.strategies.best_iterate import pool_of
 from derand_torch.strategies.hashing import Hashing
 from derand_torch.strategies.lsh import LSH
@@ -40,28 +40,29 @@ class Auto(Strategy):
     seed: int = 0
     tolerance: float = 0.001
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
-        program, rows = evidence.require_program(self.name), evidence.rows
-        stochastic = program.terms(ensemble.expected(count_members(ensemble.members, program, rows)))
-        good_loss = program.loss(stochastic).item() + self.tolerance
-        unavoidable = max(0.0, program.violation(stochastic).item())
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
+        compiled = data.require_compiled(self.name)
+        rows = data.rows
+        stochastic = compiled.terms(ensemble.expected(count_members(ensemble.members, compiled, rows)))
+        good_loss = compiled.loss(stochastic).item() + self.tolerance
+        unavoidable = max(0.0, compiled.violation(stochastic).item())
 
         def judge(name: str, model: Deterministic) -> _Candidate:
-            terms = program.terms(count_model(model, program, rows))
-            violation = program.violation(terms).item()
+            terms = compiled.terms(count_model(model, compiled, rows))
+            violation = compiled.violation(terms).item()
             if ensemble.margins is not None:
-                held_out = program.terms(count_model(model, program, evidence.validation))
-                violation = max(violation, (program.excess(held_out) + ensemble.margins).max().item())
-            return _Candidate(name, model, violation, program.loss(terms).item())
+                held_out = compiled.terms(count_model(model, compiled, data.validation))
+                violation = max(violation, (compiled.excess(held_out) + ensemble.margins).max().item())
+            return _Candidate(name, model, violation, compiled.loss(terms).item())
 
         def shortfall(candidate: _Candidate) -> tuple[float, float]:
             return max(candidate.violation, unavoidable), max(candidate.loss, good_loss)
 
-        chosen = judge("one snapshot", _best_snapshot(ensemble, evidence, program))
+        chosen = judge("one snapshot", _best_snapshot(ensemble, data, compiled))
         if shortfall(chosen) == (unavoidable, good_loss):
             reason = "it does as well as the ensemble by itself"
         else:
-            tried = [chosen, *(judge(n, s.fit(ensemble, evidence)) for n, s in self._strategies(len(rows)))]
+            tried = [chosen, *(judge(n, s.fit(ensemble, data)) for n, s in self._strategies(len(rows)))]
             # A lone snapshot may be a constant: it meets any parity, but keeps nothing of the ensemble.
             if chosen.loss > max(candidate.loss for candidate in tried[1:]) + self.tolerance:
                 tried = tried[1:]
@@ -95,9 +96,9 @@ class Auto(Strategy):
             yield strategy.name, strategy(seed=self.seed)
 
 
-def _best_snapshot(ensemble: Ensemble, evidence: Evidence, program: Program) -> Deterministic:
+def _best_snapshot(ensemble: Ensemble, data: FitData, compiled: CompiledProblem) -> Deterministic:
     """The best member that meets the constraints alone or, failing that, the closest."""
-    pool = pool_of(ensemble, evidence, "auto")
-    violations = program.violation(pool.terms).clamp(min=0)
-    losses = torch.where(violations == violations.min(), program.loss(pool.terms), torch.inf)
+    pool = pool_of(ensemble, data, "auto")
+    violations = compiled.violation(pool.terms).clamp(min=0)
+    losses = torch.where(violations == violations.min(), compiled.loss(pool.terms), torch.inf)
     return single(pool.members, losses.argmin())

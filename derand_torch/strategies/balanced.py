@@ -7,10 +7,10 @@ from derand_torch.kernels.clusters import Clusters
 from derand_torch.kernels.deterministic import ByMember, Deterministic
 from derand_torch.kernels.selectors import Shifted
 from derand_torch.rates.cells import tally
-from derand_torch.rates.program import Program, events_of
+from derand_torch.rates.compiled import CompiledProblem, events_of
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
-from derand_torch.strategies.base import Evidence, Strategy, generator, weights_of
+from derand_torch.strategies.base import FitData, Strategy, generator, weights_of
 from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import Space, fit_clusters
 from derand_torch.strategies.repair import repaired
@@ -29,34 +29,40 @@ class Balanced(Strategy):
     clustering: str = "tree"
     strict: bool = False
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
-        program, rows, weights = evidence.require_program(self.name), evidence.rows, weights_of(ensemble)
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
+        compiled = data.require_compiled(self.name)
+        rows = data.rows
+        weights = weights_of(ensemble)
         space = Space(ensemble.members.grid, rows)
         clusters = fit_clusters(self.clustering, space, self.clusters, generator(self.seed, "clusters"))
-        terms = _terms_by_cluster(ensemble, program, rows, clusters)
-        member = _assign(program, terms, ensemble.weights, self.strict).to(weights.device)
+        terms = _terms_by_cluster(ensemble, compiled, rows, clusters)
+        member = _assign(compiled, terms, ensemble.weights, self.strict).to(weights.device)
         # The start of a member's interval is a shift that selects it.
         return ByMember(
             ensemble.members, weights, Shifted(clusters, (weights.cumsum(0) - weights)[member], None)
         )
 
 
-def _terms_by_cluster(ensemble: Ensemble, program: Program, rows: Rows, clusters: Clusters) -> Tensor:
+def _terms_by_cluster(
+    ensemble: Ensemble, compiled: CompiledProblem, rows: Rows, clusters: Clusters
+) -> Tensor:
     """What each cluster adds to the terms under each member: `[clusters, members, terms]`."""
     assert clusters.count
-    members, cells = ensemble.members, program.cells.count
-    table = torch.zeros(len(members), clusters.count * cells, program.events + 1, dtype=torch.float64)
+    members = ensemble.members
+    cells = compiled.cells.count
+    table = torch.zeros(len(members), clusters.count * cells, compiled.events + 1, dtype=torch.float64)
     for inputs, labels in rows:
-        for block in inputs.blocks(max(1024, 2**22 // (len(members) * program.events))):
-            view, part = members.view(inputs[block], None, clusters), labels[block]
-            events = events_of(program.output, program.edges, members(view), part.y)
-            bins = clusters(view) * cells + program.cells(part)
+        for block in inputs.blocks(max(1024, 2**22 // (len(members) * compiled.events))):
+            batch = members.project(inputs[block], None, clusters)
+            part = labels[block]
+            events = events_of(compiled.output, compiled.edges, members(batch), part.y)
+            bins = clusters(batch) * cells + compiled.cells(part)
             table += tally(events, bins, clusters.count * cells, part.weight).cpu()
     table = table.view(len(members), clusters.count, cells, -1)
-    return program.terms(table, whole=program.census(rows.labels)).transpose(0, 1)
+    return compiled.terms(table, whole=compiled.row_counts(rows.labels)).transpose(0, 1)
 
 
-def _assign(program: Program, terms: Tensor, weights: Tensor, strict: bool) -> Tensor:
+def _assign(compiled: CompiledProblem, terms: Tensor, weights: Tensor, strict: bool) -> Tensor:
     """Each cluster's member.
 
     No member is preferred for staying near the ensemble. The search would then offset that member's bias
@@ -65,12 +71,12 @@ def _assign(program: Program, terms: Tensor, weights: Tensor, strict: bool) -> T
     expected = (terms * weights[:, None]).sum(1, keepdim=True)
     errors = terms - expected
     by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
-    finalists = by_weight[cancelling_choices(torch.cat([errors, program.goal(errors)], dim=2)[:, by_weight])]
+    finalists = by_weight[cancelling_choices(torch.cat([errors, compiled.goal(errors)], dim=2)[:, by_weight])]
     if not strict:
         return finalists[0]
     totals = torch.zeros(len(finalists), terms.shape[2], dtype=torch.float64)
     for options, chosen in zip(terms, finalists.T, strict=True):
         totals += options[chosen]
-    violations = torch.cat([program.violation(some) for some in totals.split(64)])
-    allowed = max(0.0, program.violation(expected.sum((0, 1))).item())  # the ensemble's own
-    return repaired(program, terms, finalists[violations.clamp(min=allowed).argmin()], allowed)
+    violations = torch.cat([compiled.violation(some) for some in totals.split(64)])
+    allowed = max(0.0, compiled.violation(expected.sum((0, 1))).item())  # the ensemble's own
+    return repaired(compiled, terms, finalists[violations.clamp(min=allowed).argmin()], allowed)

@@ -12,7 +12,7 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
 from derand_torch.kernels.members import Members
-from derand_torch.rates.program import Program
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 
@@ -20,20 +20,20 @@ MAX_CLUSTERS = 2**16
 
 
 @dataclass
-class Evidence:
+class FitData:
     """The training rows, the problem on them if there is one, and a way to get the validation rows.
 
     Test rows are never here.
     """
 
     rows: Rows
-    program: Program | None = None
+    compiled: CompiledProblem | None = None
     get_validation: Callable[[], Rows] | None = None
 
-    def require_program(self, user: str) -> Program:
-        if self.program is None:
+    def require_compiled(self, user: str) -> CompiledProblem:
+        if self.compiled is None:
             raise DerandError(f"{user} weighs rates, so it needs the labels y and a problem.")
-        return self.program
+        return self.compiled
 
     @cached_property
     def validation(self) -> Rows:
@@ -60,7 +60,7 @@ class Strategy:
                     f"{self.name}'s {setting} must be a whole number from {low} to {high:,}, not {value!r}."
                 )
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
         raise NotImplementedError
 
 

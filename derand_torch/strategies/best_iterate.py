@@ -6,7 +6,7 @@ from torch import Tensor
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.rows import count_members
-from derand_torch.strategies.base import Evidence, Strategy, single
+from derand_torch.strategies.base import FitData, Strategy, single
 
 
 def best_index(losses: Tensor, violations: Tensor) -> int:
@@ -19,12 +19,12 @@ def best_index(losses: Tensor, violations: Tensor) -> int:
     return int((torch.maximum(*ranks) * len(losses) + ranks[0]).argmin())
 
 
-def pool_of(ensemble: Ensemble, evidence: Evidence, user: str) -> Pool:
+def pool_of(ensemble: Ensemble, data: FitData, user: str) -> Pool:
     """The candidates from training or, for members that the user supplied, those members."""
     if ensemble.pool is not None:
         return ensemble.pool
-    program = evidence.require_program(user)
-    terms = program.terms(count_members(ensemble.members, program, evidence.rows))
+    compiled = data.require_compiled(user)
+    terms = compiled.terms(count_members(ensemble.members, compiled, data.rows))
     return Pool(ensemble.members, terms, torch.ones(len(terms), dtype=torch.bool))
 
 
@@ -34,8 +34,9 @@ class BestIterate(Strategy):
 
     name = "best_iterate"
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
-        program, pool = evidence.require_program(self.name), pool_of(ensemble, evidence, self.name)
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
+        compiled = data.require_compiled(self.name)
+        pool = pool_of(ensemble, data, self.name)
         trained = pool.trained.nonzero()[:, 0]
         terms = pool.terms[trained]
-        return single(pool.members, trained[best_index(program.loss(terms), program.violation(terms))])
+        return single(pool.members, trained[best_index(compiled.loss(terms), compiled.violation(terms))])

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-_WORK, _NARROWEST, _WIDEST = 2**20, 64, 4096  # the beam is as wide as the work allows
+# The beam is as wide as the work allows.
+_WORK = 2**20
+_NARROWEST = 64
+_WIDEST = 4096
 _MOST_AXES = 32
 _REACH = 0.03
 
@@ -24,8 +27,10 @@ def cancelling_choices(effects: Tensor) -> Tensor:
     ridge = (_REACH * sizes.sum() / sets).clamp(min=1e-30)
     width = min(_WIDEST, max(_NARROWEST, _WORK // (sets * options)))
 
-    remaining, identity = spreads.sum(0), torch.eye(effects.shape[2], dtype=effects.dtype)
-    sums, steps = centres.sum(0, keepdim=True), []
+    remaining = spreads.sum(0)
+    identity = torch.eye(effects.shape[2], dtype=effects.dtype)
+    sums = centres.sum(0, keepdim=True)
+    steps = []
     for index in sizes.argsort(descending=True, stable=True)[: int((sizes > 1e-24).sum())].tolist():
         distinct = _first_of_each(effects[index])
         moves = effects[index, distinct]
@@ -35,13 +40,16 @@ def cancelling_choices(effects: Tensor) -> Tensor:
         scores = torch.addmm(((moves @ metric) * moves).sum(1), weighed, moves.T, alpha=2)
         scores += (weighed * sums).sum(1, keepdim=True)
         best = scores.flatten().topk(min(width, scores.numel()), largest=False).indices
-        parent, option = best // len(distinct), best % len(distinct)
+        parent = best // len(distinct)
+        option = best % len(distinct)
         sums = sums[parent] + moves[option]
         steps.append((index, parent, distinct[option]))
 
-    choices, beam = torch.zeros(len(sums), sets, dtype=torch.long), torch.arange(len(sums))
+    choices = torch.zeros(len(sums), sets, dtype=torch.long)
+    beam = torch.arange(len(sums))
     for index, parent, option in reversed(steps):
-        choices[:, index], beam = option[beam], parent[beam]
+        choices[:, index] = option[beam]
+        beam = parent[beam]
     return choices
 
 

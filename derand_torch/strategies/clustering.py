@@ -12,9 +12,12 @@ from derand_torch.kernels.clusters import Bins, Clusters, Nearest, Tree
 from derand_torch.kernels.projection import Directions, Grid
 from derand_torch.solvers.rows import Rows
 
-_MOST_ROWS, _MOST_NUMBERS = 16_384, 2**24
-_POWER_ROUNDS, _LLOYD_ROUNDS = 3, 8
-_MOST_CENTRES, _FEWEST_PER_CENTRE = 4096, 5
+_MOST_ROWS = 16_384
+_MOST_NUMBERS = 2**24
+_POWER_ROUNDS = 3
+_LLOYD_ROUNDS = 8
+_MOST_CENTRES = 4096
+_FEWEST_PER_CENTRE = 5
 
 
 @dataclass
@@ -66,8 +69,10 @@ def hyperplanes(space: Space, count: int, generator: torch.Generator) -> Tree:
 
 def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
     """Each level splits every node in two, along a direction of wide spread within the nodes."""
-    x, node = space.x, torch.zeros(len(space.x), dtype=torch.long, device=space.x.device)
-    weights, cuts = [], [x.new_zeros(1).double()]
+    x = space.x
+    node = torch.zeros(len(space.x), dtype=torch.long, device=space.x.device)
+    weights = []
+    cuts = [x.new_zeros(1).double()]
     for depth, weight in enumerate(space.random_directions(_depth(count), generator)):
         spread = x - _means(x, node, 2**depth)[node]
         for _ in range(_POWER_ROUNDS):

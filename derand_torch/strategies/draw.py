@@ -4,7 +4,7 @@ import torch
 
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.strategies.base import Evidence, Strategy, generator, single
+from derand_torch.strategies.base import FitData, Strategy, generator, single
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +14,7 @@ class Draw(Strategy):
     name = "draw"
     seed: int = 0
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
         drawn = int(torch.multinomial(ensemble.weights, 1, generator=generator(self.seed, "draws")))
         model = single(ensemble.members, drawn)
         # Weights chosen on validation rows could have picked any member of the pool.

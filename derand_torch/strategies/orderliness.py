@@ -11,7 +11,9 @@ from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 
-_QUERIES, _CANDIDATES, _MOST_NUMBERS = 2_000, 12_000, 2**24
+_QUERIES = 2_000
+_CANDIDATES = 12_000
+_MOST_NUMBERS = 2**24
 
 
 class Orderliness(NamedTuple):
@@ -28,7 +30,8 @@ class Neighbours:
     def __init__(self, rows: Rows, width: int) -> None:
         self.rows = rows.thinned(max(256, min(_CANDIDATES, _MOST_NUMBERS // width)))
         x = self.rows.features(width)
-        identity, x = fingerprint([x]), x - x.mean(0)
+        identity = fingerprint([x])
+        x = x - x.mean(0)
         lengths = x.square().sum(1)
         self.first = torch.arange(0, len(x), -(-len(x) // _QUERIES), device=x.device)
         self.second = torch.cat(
@@ -46,7 +49,8 @@ class Neighbours:
             return torch.cat([member[:, None], decision.view(len(member), -1)], dim=1)
 
         values = self.rows.each(traced)
-        first, second = values[self.first], values[self.second]
+        first = values[self.first]
+        second = values[self.second]
         # Regression values count as the same decision within a tenth of their range.
         tolerance = (values[:, 1:].max() - values[:, 1:].min()) / 10 if values.is_floating_point() else 0
         agree = ((first[:, 1:] - second[:, 1:]).abs() <= tolerance).all(1)

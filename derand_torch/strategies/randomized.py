@@ -11,7 +11,7 @@ from derand_torch.kernels.deterministic import ByMember, Deterministic
 from derand_torch.kernels.selectors import Selector
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import count_model
-from derand_torch.strategies.base import Evidence, Strategy, generator, weights_of
+from derand_torch.strategies.base import FitData, Strategy, generator, weights_of
 from derand_torch.strategies.clustering import Space
 
 Family = Callable[[torch.Generator], Selector]
@@ -41,11 +41,9 @@ class Randomized(Strategy):
     def module(self, ensemble: Ensemble) -> type[ByMember]:
         return ByMember
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
-        family, random = (
-            self.family(Space(ensemble.members.grid, evidence.rows)),
-            generator(self.seed, "draws"),
-        )
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
+        family = self.family(Space(ensemble.members.grid, data.rows))
+        random = generator(self.seed, "draws")
         weights = weights_of(ensemble)
         models = [
             self.module(ensemble)(ensemble.members, weights, family(random).to(weights.device))
@@ -54,9 +52,9 @@ class Randomized(Strategy):
         if self.seeds == 1:
             models[0].origin = {"independent_draw": True}
             return models[0]
-        program = evidence.require_program("Choosing among seeds")
-        tables = torch.stack([count_model(model, program, evidence.validation) for model in models])
-        violations = program.violation(program.terms(tables))
+        compiled = data.require_compiled("Choosing among seeds")
+        tables = torch.stack([count_model(model, compiled, data.validation) for model in models])
+        violations = compiled.violation(compiled.terms(tables))
         passed = int((violations <= 0).sum())
         kept = violations.argsort(stable=True)[: max(passed, math.ceil(self.keep * self.seeds))]
         model = models[int(kept[torch.randint(len(kept), (), generator=random)])]

@@ -3,29 +3,32 @@
 import torch
 from torch import Tensor
 
-from derand_torch.rates.program import Program
+from derand_torch.rates.compiled import CompiledProblem
 
 _MOST_MOVES = 40
 _WORK = 2**21  # inequalities evaluated to choose one move
 _OBJECTIVE_WEIGHT = 0.05  # enough to choose among moves that help the constraints alike
 
 
-def repaired(program: Program, terms: Tensor, choice: Tensor, allowed: float) -> Tensor:
+def repaired(compiled: CompiledProblem, terms: Tensor, choice: Tensor, allowed: float) -> Tensor:
     """`choice` `[clusters]`, moved towards an `allowed` violation, for terms `[clusters, members, terms]`."""
     clusters, members, _ = terms.shape
-    every, choice = torch.arange(clusters), choice.clone()
-    stride = -(-clusters * members * max(1, len(program.limits)) // _WORK)
-    best, least = choice.clone(), torch.inf
+    every = torch.arange(clusters)
+    choice = choice.clone()
+    stride = -(-clusters * members * max(1, len(compiled.limits)) // _WORK)
+    best = choice.clone()
+    least = torch.inf
     for step in range(_MOST_MOVES):
         total = terms[every, choice].sum(0)
-        if (violation := program.violation(total).item()) < least:
-            best, least = choice.clone(), violation
+        if (violation := compiled.violation(total).item()) < least:
+            best = choice.clone()
+            least = violation
         if violation <= allowed:
             break
         tried = every[step % min(stride, clusters) :: stride]
         totals = total + terms[tried] - terms[tried, choice[tried], None]
-        costs = _cost(program, totals)
-        if costs.min() < _cost(program, total) - 1e-12:
+        costs = _cost(compiled, totals)
+        if costs.min() < _cost(compiled, total) - 1e-12:
             cluster, member = divmod(int(costs.argmin()), members)
             choice[tried[cluster]] = member
         elif stride == 1:
@@ -33,6 +36,6 @@ def repaired(program: Program, terms: Tensor, choice: Tensor, allowed: float) ->
     return best
 
 
-def _cost(program: Program, terms: Tensor) -> Tensor:
-    excess = program.excess(terms).nan_to_num(0.0).clamp(min=0)
-    return excess.norm(dim=-1) + _OBJECTIVE_WEIGHT * program.loss(terms)
+def _cost(compiled: CompiledProblem, terms: Tensor) -> Tensor:
+    excess = compiled.excess(terms).nan_to_num(0.0).clamp(min=0)
+    return excess.norm(dim=-1) + _OBJECTIVE_WEIGHT * compiled.loss(terms)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from derand_torch.kernels.deterministic import Deterministic, Vote
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.strategies.base import Evidence, Strategy, weights_of
+from derand_torch.strategies.base import FitData, Strategy, weights_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,5 +11,5 @@ class Threshold(Strategy):
 
     name = "threshold"
 
-    def fit(self, ensemble: Ensemble, evidence: Evidence) -> Deterministic:
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
         return Vote(ensemble.members, weights_of(ensemble))

@@ -13,7 +13,9 @@ from derand_torch.solvers.rows import Batch, Rows, count_members
 from derand_torch.training import processes
 from derand_torch.training.network import Network
 
-_SNAPSHOT_BYTES, _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 2**28, 4, 512
+_SNAPSHOT_BYTES = 2**28
+_FEWEST_SNAPSHOTS = 4
+_MOST_SNAPSHOTS = 512
 _RECOUNTS = 3
 
 
@@ -28,15 +30,21 @@ class Candidates:
         all_rows: Callable[[], Iterable[Batch]],
         most: int | None,
     ) -> None:
-        self.network, self.solver, self.rows, self.all_rows = network, solver, rows, all_rows
-        self.program, self.snapshots = solver.program, solver.start()
+        self.network = network
+        self.solver = solver
+        self.rows = rows
+        self.all_rows = all_rows
+        self.compiled = solver.compiled
+        self.snapshots = solver.start()
         fitting = _SNAPSHOT_BYTES // max(1, sum(value.nbytes for value in network.state().values()))
         self.most = most or min(_MOST_SNAPSHOTS, max(_FEWEST_SNAPSHOTS, fitting))
 
     def take(self, step: int) -> Tensor:
         """Show the network as it is now to the solver, and return its terms."""
         state = processes.first(self.network.state())  # batch statistics differ between processes
-        network, solver, snapshots = self.network.load(state), self.solver, self.snapshots
+        network = self.network.load(state)
+        solver = self.solver
+        snapshots = self.snapshots
         scores = self.rows.each(lambda inputs, _: network.scores(inputs))
         if not scores.isfinite().all():
             raise DerandError(
@@ -59,8 +67,10 @@ class Candidates:
         That costs a pass in float64 for each network, so only those that the best mixture needs are counted.
         The others keep the terms that they had during training.
         """
-        members, terms = self._members(), self.snapshots.terms.clone()
-        source, trained = members.source.cpu(), self.snapshots.source != CONSTANT
+        members = self._members()
+        terms = self.snapshots.terms.clone()
+        source = members.source.cpu()
+        trained = self.snapshots.source != CONSTANT
         counted = torch.zeros_like(trained)
 
         def recount(wanted: Tensor) -> None:
@@ -76,7 +86,7 @@ class Candidates:
                 recount(used | ~trained)
             # On a sample, some uncounted member always looks better than it is.
             mixed = self.solver.weigh(terms[counted]) @ terms[counted]
-            if self.program.violation(mixed) <= 0 and trained[counted].any():
+            if self.compiled.violation(mixed) <= 0 and trained[counted].any():
                 return Pool(members.subset(counted.nonzero()[:, 0]), terms[counted], trained[counted])
         recount(~counted)
         return Pool(members, terms, trained)
@@ -89,17 +99,20 @@ class Candidates:
         snapshots.keep(used | set(spare[-max(1, self.most * 3 // 4 - len(used)) :]))
 
     def _members(self) -> Members:
-        snapshots, network, output = self.snapshots, self.network, self.program.output
+        snapshots = self.snapshots
+        network = self.network
+        output = self.compiled.output
         steps, source = snapshots.source.unique(return_inverse=True)
         networks = [
             Zero(output.width) if step == CONSTANT else network.frozen(snapshots.networks[step])
             for step in steps.tolist()
         ]
-        inputs, offsets = self.rows.widest(), snapshots.offsets
+        inputs = self.rows.widest()
+        offsets = snapshots.offsets
         return Members.of(networks, output, inputs, source, offsets, path=network.path, entry=network.entry)
 
     def _count(self, members: Members) -> Tensor:
         if self.rows.labels.weight is None:
-            return self.program.terms(processes.first(count_members(members, self.program, self.rows)))
-        table = count_members(members, self.program, self.all_rows())
-        return self.program.terms(processes.total(table.to(self.rows.labels.y.device)).cpu())
+            return self.compiled.terms(processes.first(count_members(members, self.compiled, self.rows)))
+        table = count_members(members, self.compiled, self.all_rows())
+        return self.compiled.terms(processes.total(table.to(self.rows.labels.y.device)).cpu())

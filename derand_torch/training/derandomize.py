@@ -13,12 +13,12 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels, score_matrix
 from derand_torch.rates.problem import Problem
-from derand_torch.rates.program import Program
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
-from derand_torch.strategies.base import Evidence, Strategy
+from derand_torch.strategies.base import FitData, Strategy
 from derand_torch.strategies.varbin import VarBin
 from derand_torch.training.lagrangian import Lagrangian
 from derand_torch.training.network import check_raw
@@ -49,14 +49,14 @@ class Derandomize(L.Callback):
         lagrangian = _lagrangian(trainer)
         lagrangian.on_train_end(trainer, pl_module)
         assert lagrangian.ensemble is not None
-        self._apply(lagrangian.ensemble, lagrangian._evidence)
+        self._apply(lagrangian.ensemble, lagrangian._data)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Lightning skips `on_train_end` when it resumes from the last step."""
         lagrangian = _lagrangian(trainer)
         lagrangian.on_fit_end(trainer, pl_module)
         if lagrangian.ensemble is not None and not self.models:
-            self._apply(lagrangian.ensemble, lagrangian._evidence)
+            self._apply(lagrangian.ensemble, lagrangian._data)
 
     def fit(
         self,
@@ -90,17 +90,17 @@ class Derandomize(L.Callback):
         if len(labels) != inputs.rows:
             raise DerandError(f"x has {inputs.rows} rows, but y has {len(labels)}.")
         width = _width(members, inputs, problem or Problem())
-        program = None if problem is None or y is None else Program.of(problem, width, labels)
-        output = program.output if program else (problem or Problem())._output(width)
+        compiled = None if problem is None or y is None else CompiledProblem.of(problem, width, labels)
+        output = compiled.output if compiled else (problem or Problem())._output(width)
         used = weights.nonzero()[:, 0]
         frozen = Members.of([members[index] for index in used.tolist()], output, inputs)
         self._apply(
-            Ensemble(frozen, weights[used] / weights.sum()), Evidence(Rows([inputs], labels), program)
+            Ensemble(frozen, weights[used] / weights.sum()), FitData(Rows([inputs], labels), compiled)
         )
         return self.models
 
-    def _apply(self, ensemble: Ensemble, evidence: Evidence) -> None:
-        self.models = {name: each.fit(ensemble, evidence) for name, each in self._strategies.items()}
+    def _apply(self, ensemble: Ensemble, data: FitData) -> None:
+        self.models = {name: each.fit(ensemble, data) for name, each in self._strategies.items()}
 
 
 def _lagrangian(trainer: Any) -> Lagrangian:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.rates.program import Program
+from derand_torch.fitting.sampling import MAX_ROWS, gather
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.base import Snapshots, Solver
 from derand_torch.solvers.column_generation import ColumnGeneration
 from derand_torch.solvers.ensemble import Ensemble
@@ -18,12 +19,11 @@ from derand_torch.solvers.frank_wolfe import FrankWolfe
 from derand_torch.solvers.proxy import ProxyLagrangian
 from derand_torch.solvers.review import review
 from derand_torch.solvers.rows import Rows
-from derand_torch.strategies.base import Evidence
+from derand_torch.strategies.base import FitData
 from derand_torch.training import processes
 from derand_torch.training.candidates import Candidates
 from derand_torch.training.passes import require_validation, training_pass, validation_pass
 from derand_torch.training.recording import Recorder, find_problem
-from derand_torch.training.sampling import MAX_ROWS, gather
 
 SOLVERS = {"lp": ColumnGeneration, "proxy": ProxyLagrangian, "frank_wolfe": FrankWolfe}
 
@@ -68,8 +68,12 @@ class Lagrangian(L.Callback):
         for name, number, end in (("step_size", step_size, math.inf), ("confidence", confidence, 1)):
             if number is not None and not (isinstance(number, int | float) and 0 < number < end):
                 raise DerandError(f"{name} must be a number above 0 and below {end}, not {number!r}.")
-        self._solver_name, self._every, self._step_size = solver, every, step_size
-        self._confidence, self._max_snapshots, self._max_rows = confidence, max_snapshots, max_rows
+        self._solver_name = solver
+        self._every = every
+        self._step_size = step_size
+        self._confidence = confidence
+        self._max_snapshots = max_snapshots
+        self._max_rows = max_rows
         self.ensemble: Ensemble | None = None
         self.history: list[dict[str, float]] = []
         self._restored: dict[str, Any] | None = None
@@ -79,9 +83,9 @@ class Lagrangian(L.Callback):
     def multipliers(self) -> Tensor:
         if self._solver is None:
             return torch.zeros(0, dtype=torch.float64)
-        program = self._program
-        of_limits = self._solver.multipliers[len(program.goal) :].cpu()
-        return of_limits.new_zeros(len(program.problem.constraints)).index_add_(0, program.owner, of_limits)
+        compiled = self._compiled
+        of_limits = self._solver.multipliers[len(compiled.goal) :].cpu()
+        return of_limits.new_zeros(len(compiled.problem.constraints)).index_add_(0, compiled.owner, of_limits)
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -101,21 +105,23 @@ class Lagrangian(L.Callback):
         problem = find_problem(pl_module)
         self._recorder = recorder = Recorder(trainer, pl_module, problem)
         rows = self._gather(training_pass)
-        self._program = program = Program.of(problem, recorder.network.width, rows.labels)
-        self._evidence = Evidence(rows, program, lambda: self._gather(validation_pass))
-        name = self._solver_name or ("lp" if len(program.goal) else "frank_wolfe")
-        self._solver = solver = SOLVERS[name](program, rows.labels, self._step_size)
+        self._compiled = compiled = CompiledProblem.of(problem, recorder.network.width, rows.labels)
+        self._data = FitData(rows, compiled, lambda: self._gather(validation_pass))
+        name = self._solver_name or ("lp" if len(compiled.goal) else "frank_wolfe")
+        self._solver = solver = SOLVERS[name](compiled, rows.labels, self._step_size)
         self._candidates = Candidates(
             recorder.network, solver, rows, lambda: recorder.batches(training_pass), self._max_snapshots
         )
-        self._interval, self._step = self._every or _interval(trainer, solver), trainer.global_step
+        self._interval = self._every or _interval(trainer, solver)
+        self._step = trainer.global_step
         self.history = []
         if self._restored is not None:
             self._restore(solver, self._restored)
         problem._loss = solver.loss
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
-        previous, self._step = self._step, trainer.global_step
+        previous = self._step
+        self._step = trainer.global_step
         if self._step == previous or self._solver is None:
             return  # gradients are still being accumulated
         self._solver.step(processes.total)
@@ -129,7 +135,7 @@ class Lagrangian(L.Callback):
         if self._solver is None:  # resumed from the last step, so that Lightning had nothing left to train
             self.on_train_start(trainer, pl_module)
         assert self._solver is not None
-        self._program.problem._loss = None
+        self._compiled.problem._loss = None
         if not self.history or self.history[-1]["step"] != self._step:
             self._snapshot(trainer)
         pool = self._candidates.pool(recount_all=self._confidence is not None)
@@ -138,8 +144,8 @@ class Lagrangian(L.Callback):
         else:
             from derand_torch.guarantees.confidence import tighten
 
-            self.ensemble = tighten(pool, self._program, self._evidence.validation, self._confidence)
-        for message in review(self.ensemble, self._program, self._evidence.rows.labels):
+            self.ensemble = tighten(pool, self._compiled, self._data.validation, self._confidence)
+        for message in review(self.ensemble, self._compiled, self._data.rows.labels):
             warnings.warn(message, DerandWarning, stacklevel=1)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -150,7 +156,7 @@ class Lagrangian(L.Callback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException
     ) -> None:
         if self._solver is not None:
-            self._program.problem._loss = None
+            self._compiled.problem._loss = None
 
     def state_dict(self) -> dict[str, Any]:
         if self._solver is None:
@@ -158,7 +164,7 @@ class Lagrangian(L.Callback):
         snapshots = self._candidates.snapshots
         return {
             "format": _STATE_FORMAT,
-            "problem": str(self._program.problem),
+            "problem": str(self._compiled.problem),
             "solver": self._solver.state_dict(),
             "snapshots": vars(snapshots) | {"networks": dict(snapshots.networks)},
             "history": list(self.history),
@@ -172,13 +178,14 @@ class Lagrangian(L.Callback):
             raise DerandError("The checkpoint was written by a newer derand_torch. Upgrade to resume it.")
         same_solver = state["solver"].keys() == solver.state_dict().keys()
         same_rates = state["snapshots"]["terms"].shape[1] == self._candidates.snapshots.terms.shape[1]
-        if not (same_solver and same_rates and state["problem"] == str(self._program.problem)):
+        if not (same_solver and same_rates and state["problem"] == str(self._compiled.problem)):
             raise DerandError(
                 f"The checkpoint belongs to another solver, problem ({state['problem']}) or set of groups. "
                 "Resume with the same ones, or load only the module's weights."
             )
         solver.load_state_dict(state["solver"])
-        self._candidates.snapshots, self.history = Snapshots(**state["snapshots"]), list(state["history"])
+        self._candidates.snapshots = Snapshots(**state["snapshots"])
+        self.history = list(state["history"])
         self._restored = None
 
     def _gather(self, one_pass: Callable[[L.Trainer], Iterable[Any]]) -> Rows:
@@ -186,7 +193,7 @@ class Lagrangian(L.Callback):
         return processes.pooled(gather(self._recorder.batches(one_pass), self._max_rows, not regression))
 
     def _snapshot(self, trainer: L.Trainer) -> None:
-        figures = self._program.figures(self._candidates.take(self._step))
+        figures = self._compiled.figures(self._candidates.take(self._step))
         multipliers = self.multipliers[:_LOGGED_MULTIPLIERS].tolist()
         metrics = {"snapshot/objective": figures.objective, "snapshot/violation": figures.violation}
         metrics |= {f"multiplier/{index}": value for index, value in enumerate(multipliers)}

@@ -23,7 +23,10 @@ class TensorBatches:
     def __init__(
         self, trainer: L.Trainer, batch: tuple[Any, ...], batch_size: int | None, steps: int, seed: int
     ) -> None:
-        self.trainer, self.data, self.steps, self.seed = trainer, Inputs(batch), steps, seed
+        self.trainer = trainer
+        self.data = Inputs(batch)
+        self.steps = steps
+        self.seed = seed
         self.batch_size = None if batch_size is None or batch_size >= self.data.rows else batch_size
         self.steps_per_pass = math.ceil(self.data.rows / (self.batch_size or self.data.rows))
 
@@ -52,7 +55,8 @@ class TensorBatches:
         return lambda _: batch
 
     def _minibatches(self, size: int) -> Callable[[int], tuple[Any, ...]]:
-        generator, rows = torch.Generator(), self.data.rows
+        generator = torch.Generator()
+        rows = self.data.rows
         run = _RUN if rows > 1_000_000 and size % _RUN == 0 else 1
 
         def batch_at(index: int) -> tuple[Any, ...]:

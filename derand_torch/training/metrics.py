@@ -13,10 +13,10 @@ from torchmetrics.utilities import dim_zero_cat
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
 from derand_torch.rates.cells import column
+from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.events import edges_of, events_of
 from derand_torch.rates.labels import Labels, check_labels, score_matrix
 from derand_torch.rates.problem import Problem, columns_of
-from derand_torch.rates.program import Figures, Program
 
 _ENOUGH_ROWS = 32  # to tell probabilities from raw scores by their range
 
@@ -35,10 +35,11 @@ class _Counts(Metric):
         if not isinstance(problem, Problem):
             raise DerandError(f"{type(self).__name__} takes a dr.Problem, not {problem!r}.")
         super().__init__(**{"dist_sync_fn": _from_all_processes} | kwargs)
-        self._problem, self._edges = problem, edges_of(problem)
+        self._problem = problem
+        self._edges = edges_of(problem)
         picked, self._compared, self._references = columns_of(problem)
         self._columns = sorted({*picked, *self._compared, *self._references})
-        self._program: tuple[Any, Program] | None = None
+        self._compiled: tuple[Any, CompiledProblem] | None = None
         self.add_state("lines", default=[], dist_reduce_fx="cat")
 
     def update(
@@ -78,16 +79,16 @@ class _Counts(Metric):
         kinds, counts = torch.cat([lines, spare]).tensor_split([1 + len(self._columns)], dim=1)
         y, *values = kinds.long().unbind(1)
         labels = Labels(y, dict(zip(self._columns, values, strict=True)))
-        program = self._program_for(labels, counts.shape[1] - 1 - len(self._edges))
-        table = counts.new_zeros(program.cells.count, counts.shape[1])
-        return program.figures(program.terms(table.index_add_(0, program.cells(labels), counts)))
+        compiled = self._compiled_for(labels, counts.shape[1] - 1 - len(self._edges))
+        table = counts.new_zeros(compiled.cells.count, counts.shape[1])
+        return compiled.figures(compiled.terms(table.index_add_(0, compiled.cells(labels), counts)))
 
-    def _program_for(self, labels: Labels, width: int) -> Program:
+    def _compiled_for(self, labels: Labels, width: int) -> CompiledProblem:
         """Built again only when the groups change."""
         key = width, [labels.attributes[name].unique().tolist() for name in self._compared]
-        if self._program is None or self._program[0] != key:
-            self._program = key, Program(self._problem, self._problem._output(width), labels)
-        return self._program[1]
+        if self._compiled is None or self._compiled[0] != key:
+            self._compiled = key, CompiledProblem(self._problem, self._problem._output(width), labels)
+        return self._compiled[1]
 
 
 class Objective(_Counts):
@@ -118,7 +119,8 @@ def _check_scores(scores: Tensor, output: Output) -> None:
         raise DerandError("The scores hold NaN. If training diverged, lower the learning rate.")
     if output.kind != "binary":
         return
-    low, high = scores.min().item(), scores.max().item()
+    low = scores.min().item()
+    high = scores.max().item()
     if not scores.is_floating_point():
         if high > 1:
             raise DerandError("With more than two classes, pass one score a class, or one-hot decisions.")

@@ -65,7 +65,11 @@ class _Scorer(L.LightningModule):
         for name, value in (("lr", lr), ("l2", l2)):
             if not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise DerandError(f"The model's {name} must be a number of 0 or more, not {value!r}.")
-        self.network, self.problem, self.lr, self.l2, self.agile = network, problem, lr, l2, agile
+        self.network = network
+        self.problem = problem
+        self.lr = lr
+        self.l2 = l2
+        self.agile = agile
         self._layers = [part for part in network.modules() if isinstance(part, nn.Linear | WhitenedLinear)]
 
     def forward(self, x: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ class Network:
 
     def __init__(self, module: nn.Module, calls: list[Call], scores: Tensor, y: Tensor) -> None:
         call, self.entry = _locate(calls, scores)
-        self.path, self.width = call.path, scores.shape[1]
+        self.path = call.path
+        self.width = scores.shape[1]
         self.live = module.get_submodule(self.path)
         self._copy = deepcopy(self._plain()).float().eval().requires_grad_(False)
         self._unread = self._unread_entries(call.inputs)
@@ -62,7 +63,8 @@ class Network:
         named = {**inputs.kwargs, **(inputs.args[0] if _leads_with_dict(inputs) else {})}
         if not named:
             return set()
-        expected, unread = self.scores(inputs), set[str]()
+        expected = self.scores(inputs)
+        unread = set[str]()
 
         def scores_alike(other: Inputs) -> bool:
             try:
@@ -135,7 +137,8 @@ def _rearranged(tensor: Tensor) -> Iterator[Any]:
 
 def _is_learnt(tensor: Tensor) -> bool:
     """Whether any parameter went into it."""
-    pending, seen = [tensor.grad_fn], set[Any]()
+    pending = [tensor.grad_fn]
+    seen = set[Any]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             if isinstance(getattr(node, "variable", None), nn.Parameter):

@@ -91,7 +91,9 @@ def _row_numbers(loader: Any, trainer: L.Trainer) -> Sequence[int] | None:
         (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
     )
     if loader is not trainer.train_dataloader and trainer._accelerator_connector.use_distributed_sampler:
-        first, stride = trainer.global_rank, trainer.world_size  # Lightning may not have opened it
+        # Lightning may not have opened it.
+        first = trainer.global_rank
+        stride = trainer.world_size
     if isinstance(sampler, DistributedSampler):  # Lightning wraps any sampler but the two plainest
         sampler = getattr(sampler.dataset, "_sampler", sampler)
     if type(sampler) is SubsetRandomSampler:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from derand_torch.fitting.sampling import merge
 from derand_torch.solvers.rows import Batch, Rows
-from derand_torch.training.sampling import merge
 
 
 def several() -> bool:

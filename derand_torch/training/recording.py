@@ -43,7 +43,9 @@ class Recorder:
     network: Network
 
     def __init__(self, trainer: L.Trainer, module: L.LightningModule, problem: Problem) -> None:
-        self.trainer, self.module, self.problem = trainer, module, problem
+        self.trainer = trainer
+        self.module = module
+        self.problem = problem
         self._takes_index = len(inspect.signature(module.training_step).parameters) > 1
 
     def batches(self, one_pass: Callable[[L.Trainer], Iterable[Any]]) -> Iterator[Batch]:

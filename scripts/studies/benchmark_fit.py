@@ -10,9 +10,9 @@ import torch
 from common import fit, rows_of, show, timed
 
 import derand_torch as dr
-from derand_torch.data.named import named_source
-from derand_torch.data.prepare import prepare
-from derand_torch.rates.program import Program
+from derand_torch.datasets import named_source
+from derand_torch.encoding.prepare import prepare
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import count_members
 
@@ -50,11 +50,16 @@ def ours_frozen(scorer: Any, x: Any, y: Any, group: Any) -> peers.Decide:
 def frontier(splits: Any) -> list[tuple[float, float]]:
     """Test error and gap at each slack, from the snapshots of one training."""
     pool = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), splits["train"])[0].ensemble.pool
-    programs = [
-        Program.of(dr.Problem(dr.equalized_odds(s)), 1, rows_of(splits["train"]).labels) for s in SLACKS
+    compiled_problems = [
+        CompiledProblem.of(dr.Problem(dr.equalized_odds(s)), 1, rows_of(splits["train"]).labels)
+        for s in SLACKS
     ]
-    on_test = programs[0].terms(count_members(pool.members, programs[0], rows_of(splits["test"])))
-    figures = [program.figures(best_mixture(program, pool.terms) @ on_test) for program in programs]
+    on_test = compiled_problems[0].terms(
+        count_members(pool.members, compiled_problems[0], rows_of(splits["test"]))
+    )
+    figures = [
+        compiled.figures(best_mixture(compiled, pool.terms) @ on_test) for compiled in compiled_problems
+    ]
     return [(each.objective, each.disparity) for each in figures]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import lightning as L
 
 import derand_torch as dr
-from derand_torch.data.prepare import Split
+from derand_torch.encoding.prepare import Split
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows

@@ -14,8 +14,8 @@ from torch import Tensor
 
 import derand_torch as dr
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Figures, Program
 from derand_torch.solvers.rows import Rows, count_members, count_model
 from derand_torch.training.loader import TensorBatches
 
@@ -57,10 +57,10 @@ def true_figures(
     x, y, group = population
     everyone, ensemble = Rows([Inputs((x,))], Labels.of(y, group)), lagrangian.ensemble
     assert ensemble is not None
-    program = Program.of(problem, 1, everyone.labels)
-    tables = {"stochastic": ensemble.expected(count_members(ensemble.members, program, everyone))}
-    tables |= {name: count_model(model, program, everyone) for name, model in post.models.items()}
-    return {name: program.figures(program.terms(table)) for name, table in tables.items()}
+    compiled = CompiledProblem.of(problem, 1, everyone.labels)
+    tables = {"stochastic": ensemble.expected(count_members(ensemble.members, compiled, everyone))}
+    tables |= {name: count_model(model, compiled, everyone) for name, model in post.models.items()}
+    return {name: compiled.figures(compiled.terms(table)) for name, table in tables.items()}
 
 
 def main() -> None:

@@ -43,8 +43,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 @cache
 def obstacle(dataset: str) -> str | None:
     """Why a dataset cannot be had here. Asked once, so that offline only one download has to fail."""
-    from derand_torch.data.named import named_source
-    from derand_torch.data.prepare import prepare
+    from derand_torch.datasets import named_source
+    from derand_torch.encoding.prepare import prepare
 
     try:
         prepare(named_source(dataset), seed=0)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 from reproduce_plan import Job, Table
 
-from derand_torch.export.saving import load
+from derand_torch.saving.save_load import load
 
 _NAMES = {
     "crime": "Crime",

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 import derand_torch as dr
 from derand_torch.app.tasks import RocMatching
-from derand_torch.data.named import named_source
-from derand_torch.data.prepare import Dataset, prepare
+from derand_torch.datasets import named_source
+from derand_torch.encoding.prepare import Dataset, prepare
 from derand_torch.kernels.deterministic import ByMember
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.selectors import Shifted
@@ -38,23 +38,25 @@ def drift_and_order(dataset: Dataset, seed: int) -> tuple[dict[str, list[float]]
         f"balanced, 64, {c}": dr.Balanced(seed=seed, clustering=c) for c in ("kmeans", "projection")
     }
     lagrangian, _ = fit(ROC.problem(dataset), dataset.splits["train"], outputs=8, steps=360)
-    ensemble, program, random = lagrangian.ensemble, lagrangian._program, torch.Generator().manual_seed(seed)
-    models: dict[str, Any] = {
-        name: each.fit(ensemble, lagrangian._evidence) for name, each in strategies.items()
-    }
+    ensemble, compiled, random = (
+        lagrangian.ensemble,
+        lagrangian._compiled,
+        torch.Generator().manual_seed(seed),
+    )
+    models: dict[str, Any] = {name: each.fit(ensemble, lagrangian._data) for name, each in strategies.items()}
     like = models["balanced, 16"]
     shifts = Shifted(like.selector.clusters, torch.randint(RANGE, (16,), generator=random), None)
     models["random shifts, 16"] = ByMember(like.members, like.weights, shifts)
 
     found = defaultdict(list)
     for rows in (rows_of(dataset.splits[split]) for split in ("train", "test")):
-        votes = ensemble.members(ensemble.members.view(rows.blocks[0]))
-        exact = program.values(program.terms(ensemble.expected(program.table(votes, rows.labels))))
+        votes = ensemble.members(ensemble.members.project(rows.blocks[0]))
+        exact = compiled.values(compiled.terms(ensemble.expected(compiled.table(votes, rows.labels))))
         coins = torch.multinomial(ensemble.weights, len(rows) * 20, True, generator=random).view(-1, 20)
-        tables = {name: count_model(model, program, rows) for name, model in models.items()}
-        tables["a coin per row"] = program.table(votes[torch.arange(len(rows))[:, None], coins], rows.labels)
+        tables = {name: count_model(model, compiled, rows) for name, model in models.items()}
+        tables["a coin per row"] = compiled.table(votes[torch.arange(len(rows))[:, None], coins], rows.labels)
         for name, table in tables.items():
-            found[name].append((program.values(program.terms(table)) - exact).abs().amax(-1).mean().item())
+            found[name].append((compiled.values(compiled.terms(table)) - exact).abs().amax(-1).mean().item())
     neighbours = Neighbours(rows, ensemble.members.grid.width)
     for name, model in models.items():
         found[name].append(neighbours.orderliness(model).same_member)
@@ -66,13 +68,13 @@ def drift_and_order(dataset: Dataset, seed: int) -> tuple[dict[str, list[float]]
 def auto_on_parity(dataset: Dataset, task: str, seed: int) -> tuple[float, float]:
     """`auto`'s train violation, and its test error less the stochastic model's."""
     lagrangian, post = fit(dr.Problem(PRESETS[task]()), dataset.splits["train"], dr.Auto(seed=seed))
-    ensemble, program = lagrangian.ensemble, lagrangian._program
+    ensemble, compiled = lagrangian.ensemble, lagrangian._compiled
     train, test = (rows_of(dataset.splits[split]) for split in ("train", "test"))
     on_train, on_test = (
-        program.terms(count_model(post.models["auto"], program, rows)) for rows in (train, test)
+        compiled.terms(count_model(post.models["auto"], compiled, rows)) for rows in (train, test)
     )
-    stochastic = program.terms(ensemble.expected(count_members(ensemble.members, program, test)))
-    return program.violation(on_train).item(), (program.loss(on_test) - program.loss(stochastic)).item()
+    stochastic = compiled.terms(ensemble.expected(count_members(ensemble.members, compiled, test)))
+    return compiled.violation(on_train).item(), (compiled.loss(on_test) - compiled.loss(stochastic)).item()
 
 
 def plot(means: dict[str, dict[str, Any]]) -> None:

@@ -6,12 +6,12 @@ from torch import nn
 
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem
-from derand_torch.rates.program import Program
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
-from derand_torch.strategies.base import Evidence
+from derand_torch.strategies.base import FitData
 
 
 @pytest.fixture(scope="session")
@@ -25,14 +25,14 @@ def make_case():
             layer.weight.copy_(slopes[index])
             layer.bias.fill_(0.0 if biases is None else biases[index])
         rows = Rows([Inputs((x,))], Labels.of(y, group))
-        program = Program.of(Problem(*constraints, **settings), slopes.shape[1], rows.labels)
+        compiled = CompiledProblem.of(Problem(*constraints, **settings), slopes.shape[1], rows.labels)
         weights = torch.tensor(weights or [1 / len(layers)] * len(layers), dtype=torch.float64)
-        ensemble = Ensemble(Members.of(layers, program.output, rows.blocks[0]), weights)
+        ensemble = Ensemble(Members.of(layers, compiled.output, rows.blocks[0]), weights)
         return SimpleNamespace(
             rows=rows,
-            program=program,
+            compiled=compiled,
             ensemble=ensemble,
-            evidence=Evidence(rows, program),
+            data=FitData(rows, compiled),
             take=lambda chosen: Rows([Inputs((x[chosen],))], rows.labels[chosen]),
         )
 

@@ -7,9 +7,9 @@ import torch
 
 import derand_torch as dr
 from derand_torch.app.cli import main
-from derand_torch.data.prepare import prepare
-from derand_torch.data.source import table_source
-from derand_torch.export.saving import load, save
+from derand_torch.encoding.prepare import prepare
+from derand_torch.encoding.source import table_source
+from derand_torch.saving.save_load import load, save
 
 ODD_CITY = "[red]Ely\x1b[0m"
 
@@ -41,8 +41,8 @@ def make_model(make_case, tmp_path_factory):
         weights[0, :, schema.feature_names.index("score")] = torch.tensor(slopes)
         settings |= {"slopes": weights, "levels": schema.levels}
         case = make_case(train.x, train.y, train.attributes, constraints, **settings)
-        model = dr.Threshold().fit(case.ensemble, case.evidence)
-        save(model, folder / "model", schema=schema, problem=case.program.problem, strategy="threshold")
+        model = dr.Threshold().fit(case.ensemble, case.data)
+        save(model, folder / "model", schema=schema, problem=case.compiled.problem, strategy="threshold")
         return folder / "model"
 
     return make

@@ -8,8 +8,8 @@ from helpers import people
 from scipy import stats
 
 import derand_torch as dr
-from derand_torch.data.named import named_source
-from derand_torch.data.prepare import prepare
+from derand_torch.datasets import named_source
+from derand_torch.encoding.prepare import prepare
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.certificate import certify
 from derand_torch.guarantees.intervals import Sample
@@ -20,8 +20,8 @@ SLOPES = [[[1, 1, 0, 0, 0]], [[0, 1, 0, 0, 0]]]
 
 
 def certified(case, strategy=None, rows=None, **settings):
-    model = (strategy or dr.Threshold()).fit(case.ensemble, case.evidence)
-    certificate = certify(case.program, {"it": model}, rows or case.rows, **settings)
+    model = (strategy or dr.Threshold()).fit(case.ensemble, case.data)
+    certificate = certify(case.compiled, {"it": model}, rows or case.rows, **settings)
     assert json.loads(json.dumps(certificate.to_json(), allow_nan=False))["format"] == 1
     return certificate, certificate.strategies["it"], model
 
@@ -71,8 +71,8 @@ def test_intervals_miss_the_population_no_more_often_than_delta(make_case, const
     decided, random, misses = model(x), torch.Generator().manual_seed(0), []
     for chosen in torch.randint(3000, (150, 300), generator=random):
         labels = case.rows.labels[chosen]
-        table = case.program.table(decided[chosen, None], labels)[0]
-        found = assess(Sample.of(case.program, labels), table, 0.7, 0.3)
+        table = case.compiled.table(decided[chosen, None], labels)[0]
+        found = assess(Sample.of(case.compiled, labels), table, 0.7, 0.3)
         pairs = zip([found.objective, *found.constraints], [truth.objective, *truth.constraints], strict=True)
         missed = [not interval.low <= true.value <= interval.high for interval, true in pairs]
         misses.append([missed[0], any(missed[1:])])
@@ -152,7 +152,7 @@ def test_the_hammer_bounds_selected_seeds_and_draws_on_the_validation_rows(make_
     x, y, group = people()
     case = make_case(x, y, group, "tpr() >= 0.8", slopes=SLOPES)
     validation = case.take(slice(700))
-    case.evidence.get_validation = lambda: validation
+    case.data.get_validation = lambda: validation
     for strategy, level in ((dr.Hashing(seeds=20, keep=0.2), 0.01), (dr.Draw(), 0.05)):
         _, entry, model = certified(case, strategy, ensemble=case.ensemble, validation=validation)
         (check,) = entry.hammer.constraints
@@ -171,7 +171,7 @@ def test_the_hammer_bounds_selected_seeds_and_draws_on_the_validation_rows(make_
 def test_given_tables_are_used(make_case):
     case = make_case(*people(), "tpr() >= 0.5", slopes=SLOPES)
     _, entry, model = certified(case, dr.Hashing())
-    tables = {"it": count_model(model, case.program, case.rows)}
+    tables = {"it": count_model(model, case.compiled, case.rows)}
     assert certified(case, dr.Threshold(), tables=tables)[1] == entry != certified(case, dr.Threshold())[1]
 
 

@@ -26,7 +26,7 @@ def make(make_case):
 
 
 def terms_on(case, rows):
-    return case.program.terms(count_members(case.ensemble.members, case.program, rows))
+    return case.compiled.terms(count_members(case.ensemble.members, case.compiled, rows))
 
 
 def pool_on(case, rows):
@@ -41,9 +41,9 @@ def test_tightened_ensembles_meet_the_true_constraints(make, constraint):
     for _ in range(60):
         train, validation = map(case.take, torch.randint(20_000, (2, 1000), generator=random))
         pool = pool_on(case, train)
-        plain = Ensemble.of(pool, best_mixture(case.program, pool.terms))
-        both = plain, tighten(pool, case.program, validation, 0.9)
-        met.append([case.program.violation(each.expected(truth[each.chosen])) <= 0 for each in both])
+        plain = Ensemble.of(pool, best_mixture(case.compiled, pool.terms))
+        both = plain, tighten(pool, case.compiled, validation, 0.9)
+        met.append([case.compiled.violation(each.expected(truth[each.chosen])) <= 0 for each in both])
     without, tightened = torch.tensor(met).double().mean(0)
     assert without < 0.7
     assert tightened >= 0.9
@@ -52,14 +52,14 @@ def test_tightened_ensembles_meet_the_true_constraints(make, constraint):
 @pytest.mark.parametrize("constraint", ["equalized_odds(0.1)", "precision() >= 0.88", "fscore() >= 0.8"])
 def test_the_margins_are_the_test_that_the_ensemble_passes(make, constraint):
     case = make(constraint)
-    validation, program = case.take(slice(8000, None)), case.program
+    validation, compiled = case.take(slice(8000, None)), case.compiled
     with warnings.catch_warnings(action="error"):
-        ensemble = tighten(pool_on(case, case.take(slice(8000))), program, validation, 0.9)
-    excess = program.excess(ensemble.expected(terms_on(case, validation)[ensemble.chosen]))
-    assert ensemble.margins.shape == (len(program.limits),)
-    assert (ensemble.margins[program.stated] > 0.003).all()
+        ensemble = tighten(pool_on(case, case.take(slice(8000))), compiled, validation, 0.9)
+    excess = compiled.excess(ensemble.expected(terms_on(case, validation)[ensemble.chosen]))
+    assert ensemble.margins.shape == (len(compiled.limits),)
+    assert (ensemble.margins[compiled.stated] > 0.003).all()
     assert (excess + ensemble.margins).max() <= 0
-    assert program.violation(ensemble.training_terms()) <= 0
+    assert compiled.violation(ensemble.training_terms()) <= 0
 
 
 def test_a_single_members_margin_is_the_normal_approximations(make_case):
@@ -68,7 +68,7 @@ def test_a_single_members_margin_is_the_normal_approximations(make_case):
     pool = Pool(case.ensemble.members, terms_on(case, case.rows), torch.ones(1, dtype=torch.bool))
     decided = (x[:, 0] + x[:, 1] > 0).double()
     error = sum(decided[group == g].var() / (group == g).sum() for g in (0, 1)).sqrt().item()
-    margins = tighten(pool, case.program, case.rows, 0.9).margins.tolist()
+    margins = tighten(pool, case.compiled, case.rows, 0.9).margins.tolist()
     assert margins == pytest.approx([stats.norm.isf(0.1 / 2) * error] * 2, rel=0.03)
 
 
@@ -76,32 +76,32 @@ def test_small_groups_are_told_how_many_rows_it_takes(make):
     case = make("equal_opportunity(0.05)", groups=3)
     pool = pool_on(case, case.rows)
     with pytest.warns(dr.DerandWarning, match="400 validation rows are too few") as caught:
-        tighten(pool, case.program, case.take(slice(400)), 0.9)
+        tighten(pool, case.compiled, case.take(slice(400)), 0.9)
     needed = int(re.search(r"roughly ([\d,]+)", str(caught[0].message))[1].replace(",", ""))
     with warnings.catch_warnings(action="error"):
-        enough = tighten(pool, case.program, case.take(torch.arange(needed) % 20_000), 0.9)
+        enough = tighten(pool, case.compiled, case.take(torch.arange(needed) % 20_000), 0.9)
     assert 0.015 < enough.margins.max() < 0.035  # about half of the slack
 
 
 def test_margins_that_cannot_be_had_give_way_before_the_training_constraints(make):
     case = make("tpr() >= 0.8", "fpr() <= 0.2")
     with pytest.warns(dr.DerandWarning, match="only the closest model"):
-        ensemble = tighten(pool_on(case, case.rows), case.program, case.take(slice(100)), 0.99)
-    assert case.program.violation(ensemble.training_terms()) <= 0
+        ensemble = tighten(pool_on(case, case.rows), case.compiled, case.take(slice(100)), 0.99)
+    assert case.compiled.violation(ensemble.training_terms()) <= 0
 
 
 def test_a_slack_of_zero_is_beyond_any_number_of_rows(make):
     case = make("demographic_parity(0)")
     with pytest.warns(dr.DerandWarning, match="No number of rows"):
-        tighten(pool_on(case, case.rows), case.program, case.take(slice(500)), 0.9)
+        tighten(pool_on(case, case.rows), case.compiled, case.take(slice(500)), 0.9)
 
 
 def test_mistakes_are_refused(make):
     case, free = make("equal_opportunity(0.1)"), make()
     pool, one_group = pool_on(case, case.rows), case.take(case.rows.labels.attributes["group"] == 0)
     with pytest.raises(dr.DerandError, match="confidence must be"):
-        tighten(pool, case.program, case.rows, 90)
+        tighten(pool, case.compiled, case.rows, 90)
     with pytest.raises(dr.DerandError, match="validation rows with group=1"):
-        tighten(pool, case.program, one_group, 0.9)
+        tighten(pool, case.compiled, one_group, 0.9)
     with pytest.raises(dr.DerandError, match="has none"):
-        tighten(pool_on(free, free.rows), free.program, free.rows, 0.9)
+        tighten(pool_on(free, free.rows), free.compiled, free.rows, 0.9)

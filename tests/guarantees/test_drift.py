@@ -22,8 +22,8 @@ def case(make_case):
 
 
 def entry(case, strategy, **settings):
-    model = strategy.fit(case.ensemble, case.evidence)
-    certificate = certify(case.program, {"it": model}, case.rows, ensemble=case.ensemble, **settings)
+    model = strategy.fit(case.ensemble, case.data)
+    certificate = certify(case.compiled, {"it": model}, case.rows, ensemble=case.ensemble, **settings)
     return model, certificate.strategies["it"]
 
 
@@ -72,10 +72,10 @@ def test_over_many_draws_the_bounds_fail_no_more_often_than_delta(make_case, str
     x, y, group = people(200)
     slopes = torch.randn(3, classes, 5, generator=torch.Generator().manual_seed(0))
     case = make_case(x, y, group, "gap(error()) <= 0.1", slopes=slopes, weights=WEIGHTS)
-    lottery, results = Lottery(case.ensemble, case.program, case.rows), []
+    lottery, results = Lottery(case.ensemble, case.compiled, case.rows), []
     for seed in range(100):
-        model = strategy(seed=seed, clusters=4).fit(case.ensemble, case.evidence)
-        results.append(lottery.drift(model, count_model(model, case.program, case.rows), 0.3)[0].rates)
+        model = strategy(seed=seed, clusters=4).fit(case.ensemble, case.data)
+        results.append(lottery.drift(model, count_model(model, case.compiled, case.rows), 0.3)[0].rates)
     observed, bound, deviation = (
         np.array([[getattr(rate, name) for rate in rates] for rates in results])
         for name in ("observed", "bound", "deviation")
@@ -87,9 +87,9 @@ def test_over_many_draws_the_bounds_fail_no_more_often_than_delta(make_case, str
 def test_lemma_1_and_the_advice_are_tight_when_clusters_move_as_one(make_case):
     x, y, group = people(400)
     case = make_case(x, y * 0, group, slopes=[[[0] * 5]] * 2, biases=[1, -1], weights=[0.8, 0.2])
-    advice = Lottery(case.ensemble, case.program, case.rows).advice(0.101, 0.1)
+    advice = Lottery(case.ensemble, case.compiled, case.rows).advice(0.101, 0.1)
     assert (advice.typical, advice.guaranteed) == (16, 157)
-    models = [dr.Hashing(seed=seed, clusters=16).fit(case.ensemble, case.evidence) for seed in range(200)]
+    models = [dr.Hashing(seed=seed, clusters=16).fit(case.ensemble, case.data) for seed in range(200)]
     spread = np.std([model(x).double().mean() for model in models])
     result = entry(case, dr.Hashing(clusters=16))[1].drift.rates[0]
     assert result.deviation == pytest.approx(0.1)
@@ -117,7 +117,7 @@ def test_the_lower_bound_by_brute_force_on_four_points(make_case):
 
 
 def test_models_chosen_by_data_get_no_upper_bound(case):
-    case.evidence.get_validation = lambda: case.rows
+    case.data.get_validation = lambda: case.rows
     for strategy in (dr.Balanced(clusters=4), dr.BestIterate(), dr.Draw(), dr.Hashing(seeds=3)):
         result = entry(case, strategy)[1]
         assert result.drift.theorem is None
@@ -139,15 +139,15 @@ def test_every_kind_of_rate_is_measured_against_the_exact_ensemble(make_case, co
     slopes = torch.randn(3, outputs, 5, generator=torch.Generator().manual_seed(1))
     objective = "error(head=0)" if outputs == 2 else None
     case = make_case(*people(500), constraint, slopes=slopes, weights=WEIGHTS, objective=objective)
-    program = case.program
-    expected = case.ensemble.expected(count_members(case.ensemble.members, program, case.rows))
+    compiled = case.compiled
+    expected = case.ensemble.expected(count_members(case.ensemble.members, compiled, case.rows))
     for strategy in (dr.VarBin(), dr.Threshold()):
         model, result = entry(case, strategy)
         ours, theirs = (
-            program.values(program.terms(t)) for t in (count_model(model, program, case.rows), expected)
+            compiled.values(compiled.terms(t)) for t in (count_model(model, compiled, case.rows), expected)
         )
         assert [r.observed for r in result.drift.rates] == pytest.approx((ours - theirs).abs(), abs=1e-7)
-        if strategy.name == "threshold" and program.output.kind == "regression":
+        if strategy.name == "threshold" and compiled.output.kind == "regression":
             assert result.drift.bound is None
         else:
             assert [r.name for r in result.drift.rates if r.bound is None] == uncovered
@@ -156,8 +156,8 @@ def test_every_kind_of_rate_is_measured_against_the_exact_ensemble(make_case, co
 
 def test_on_large_data_drift_and_bounds_come_from_the_same_thinned_rows(case, make_case, monkeypatch):
     model, _ = entry(case, dr.VarBin())
-    expected = certify(case.program, {"it": model}, case.take(slice(None, None, 3)), ensemble=case.ensemble)
+    expected = certify(case.compiled, {"it": model}, case.take(slice(None, None, 3)), ensemble=case.ensemble)
     monkeypatch.setattr(drift, "MOST_ROWS", 200)
-    thinned = certify(case.program, {"it": model}, case.rows, ensemble=case.ensemble)
+    thinned = certify(case.compiled, {"it": model}, case.rows, ensemble=case.ensemble)
     assert thinned.rows == 600
     assert thinned.strategies["it"].drift == expected.strategies["it"].drift

@@ -3,8 +3,8 @@ from fractions import Fraction
 import pytest
 import torch
 
+from derand_torch.kernels.lookup import interval_of
 from derand_torch.kernels.projection import Grid
-from derand_torch.kernels.search import interval_of
 
 
 @pytest.mark.parametrize("width", [1, 100, 1023])

@@ -9,7 +9,7 @@ from helpers import trainer
 
 import derand_torch as dr
 from derand_torch.app.checkpoints import StoredCheckpoints
-from derand_torch.export import store
+from derand_torch.saving import folder
 from derand_torch.training.loader import TensorBatches
 
 FOLDER = Path(__file__).with_name("format-1")
@@ -33,7 +33,7 @@ def test_a_saved_model_of_adult_buckets_its_columns_as_it_did():
 
 
 def test_a_checkpoint_resumes():
-    stored = store.read(FOLDER / "training.ckpt")
+    stored = folder.read(FOLDER / "training.ckpt")
     row = torch.arange(300)
     x = torch.stack([(row * 7 % 31) / 15 - 1 + row % 2, (row * 11 % 29) / 14 - 1], dim=1)
     y, group = (x.sum(1) + (row * 13 % 17) / 8 > 1.5).long(), row % 2

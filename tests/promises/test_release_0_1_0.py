@@ -46,14 +46,24 @@ def test_a_runs_config_repeats_the_run(derand):
 def test_a_lightning_checkpoint_gives_its_models_again():
     post = dr.Derandomize(dr.VarBin(seed=1), dr.Hashing(seed=2))
     runner = trainer(dr.Lagrangian(every=3), post, max_epochs=10)
-    runner.fit(programs.Scorer(), programs.loader(), ckpt_path=FOLDER / "own-module.ckpt", weights_only=True)
+    runner.fit(
+        programs.Scorer(),
+        programs.loader(),
+        ckpt_path=FOLDER / "own-module.ckpt",
+        weights_only=True,
+    )
     assert {name: digits(model) for name, model in post.models.items()} == OF_OWN_MODULE
 
 
 def test_a_lightning_checkpoint_trains_on():
     lagrangian = dr.Lagrangian(every=3)
     runner = trainer(lagrangian, max_epochs=12)
-    runner.fit(programs.Scorer(), programs.loader(), ckpt_path=FOLDER / "own-module.ckpt", weights_only=True)
+    runner.fit(
+        programs.Scorer(),
+        programs.loader(),
+        ckpt_path=FOLDER / "own-module.ckpt",
+        weights_only=True,
+    )
     assert [point["step"] for point in lagrangian.history] == list(range(3, 37, 3))
 
 

@@ -11,9 +11,9 @@ import derand_torch as dr
 from derand_torch.app.cli import COMMANDS
 from derand_torch.app.overrides import GROUPS, config_keys
 from derand_torch.app.settings import options
-from derand_torch.export.model import Model
-from derand_torch.export.stable import StableModel
+from derand_torch.estimators.stable import StableModel
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.saving.model import Model
 
 PINNED = Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines()
 METHODS = {

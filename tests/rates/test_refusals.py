@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import derand_torch as dr
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 
 Y, GROUP = torch.tensor([0, 1, 0, 1]), torch.tensor([0, 0, 1, 1])
 
 
 def compiled(*constraints, y=Y, group=GROUP, width=1, **settings):
-    return Program.of(dr.Problem(*constraints, **settings), width, Labels.of(y, group))
+    return CompiledProblem.of(dr.Problem(*constraints, **settings), width, Labels.of(y, group))
 
 
 def many(groups):

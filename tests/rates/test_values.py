@@ -10,8 +10,8 @@ from sklearn import metrics as sk
 
 import derand_torch as dr
 from derand_torch.rates import presets
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 
 random = np.random.default_rng(0)
 ROWS = 500
@@ -23,8 +23,8 @@ LABELS = Labels.of(Y, GROUP, age=AGE, old=OLD)
 
 
 def measure(problem, decisions=D, labels=LABELS, width=1):
-    program = Program.of(problem, width, labels)
-    return program.figures(program.terms(program.table(torch.as_tensor(decisions)[:, None], labels)[0]))
+    compiled = CompiledProblem.of(problem, width, labels)
+    return compiled.figures(compiled.terms(compiled.table(torch.as_tensor(decisions)[:, None], labels)[0]))
 
 
 def value(rate, *args, levels=None, **settings):
@@ -145,9 +145,9 @@ def test_regression_and_histogram_matching():
 @pytest.mark.parametrize("bound", ["precision() >= 0.6", "fscore(0.5) >= 0.6", "2 * precision() - 1 <= 0.3"])
 def test_a_bound_on_a_ratio_is_linear_for_every_possible_set_of_decisions(bound):
     y = np.array([1, 1, 0, 1, 0, 0])
-    program = Program.of(dr.Problem(bound), 1, labels := Labels.of(y))
+    compiled = CompiledProblem.of(dr.Problem(bound), 1, labels := Labels.of(y))
     every = np.array(list(product([0, 1], repeat=6)))
-    met = (program.limits(program.terms(program.table(torch.tensor(every.T), labels))) <= 1e-12).all(1)
+    met = (compiled.limits(compiled.terms(compiled.table(torch.tensor(every.T), labels))) <= 1e-12).all(1)
     hits, accepted = every @ y, every.sum(1)
     expected = {
         "p": (hits >= 0.6 * accepted - 1e-9) & (accepted > 0),
@@ -162,11 +162,11 @@ def test_accepting_nobody_misses_a_precision_bound():
 
 
 def test_costs_are_the_derivative_of_the_terms():
-    program = Program.of(dr.Problem(dr.equalized_odds(), "precision() >= 0.7"), 1, LABELS)
-    weights = torch.linspace(-1, 1, 2 * len(program.rates) + 1, dtype=torch.float64)
+    compiled = CompiledProblem.of(dr.Problem(dr.equalized_odds(), "precision() >= 0.7"), 1, LABELS)
+    weights = torch.linspace(-1, 1, 2 * len(compiled.rates) + 1, dtype=torch.float64)
     flips = torch.as_tensor(D)[:, None] ^ torch.eye(ROWS, 20, dtype=torch.long)
-    before, after = (program.terms(program.table(d, LABELS)) for d in (torch.as_tensor(D)[:, None], flips))
-    costs = program.costs(weights, program.census(LABELS))[program.cells(LABELS)[:20], 0]
+    before, after = (compiled.terms(compiled.table(d, LABELS)) for d in (torch.as_tensor(D)[:, None], flips))
+    costs = compiled.costs(weights, compiled.row_counts(LABELS))[compiled.cells(LABELS)[:20], 0]
     assert torch.allclose((after - before) @ weights * ROWS, costs * torch.as_tensor(1 - 2 * D[:20]))
 
 
@@ -179,9 +179,9 @@ def test_weighted_rows_count_as_repeated_ones():
 
 def test_on_new_rows_a_rate_without_rows_is_nan_and_left_out():
     def on(rows, *constraints):
-        program = Program.of(dr.Problem(*constraints), 1, LABELS)
-        table = program.table(torch.as_tensor(D[rows])[:, None], LABELS[torch.as_tensor(rows)])[0]
-        return program.figures(program.terms(table))
+        compiled = CompiledProblem.of(dr.Problem(*constraints), 1, LABELS)
+        table = compiled.table(torch.as_tensor(D[rows])[:, None], LABELS[torch.as_tensor(rows)])[0]
+        return compiled.figures(compiled.terms(table))
 
     rows = GROUP < 2
     figures = on(rows, dr.equal_opportunity(0), "tpr(group=2) >= 0.9")

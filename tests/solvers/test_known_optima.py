@@ -18,7 +18,7 @@ def expected_decisions(ensemble, x):
 
 
 def votes(ensemble, x):
-    return ensemble.members(ensemble.members.view(Inputs((x,))))
+    return ensemble.members(ensemble.members.project(Inputs((x,))))
 
 
 @pytest.mark.parametrize(("solver", "steps"), [("lp", 150), ("proxy", 600)])

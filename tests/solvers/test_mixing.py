@@ -6,8 +6,8 @@ import torch
 from scipy.optimize import linprog
 
 import derand_torch as dr
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.thresholds import search_thresholds
@@ -38,19 +38,19 @@ def least_error(labels, decisions, slack):
 
 
 def solve(problem, labels, decisions):
-    program = Program.of(problem, 1, labels)
-    terms = program.terms(program.table(decisions, labels))
-    weights = best_mixture(program, terms)
-    return weights, program.figures(weights @ terms), program
+    compiled = CompiledProblem.of(problem, 1, labels)
+    terms = compiled.terms(compiled.table(decisions, labels))
+    weights = best_mixture(compiled, terms)
+    return weights, compiled.figures(weights @ terms), compiled
 
 
 @pytest.mark.parametrize(("groups", "members"), [(2, 30), (5, 60), (30, 150)])
 def test_shrinking_finds_the_optimum_with_few_members(groups, members):
     labels, decisions = random_members(groups, groups, members)
-    weights, figures, program = solve(dr.Problem(dr.demographic_parity(0.03)), labels, decisions)
+    weights, figures, compiled = solve(dr.Problem(dr.demographic_parity(0.03)), labels, decisions)
     assert figures.violation <= 0
     assert figures.objective == pytest.approx(least_error(labels, decisions, 0.03), abs=2e-5)
-    assert (weights > 1e-9).sum() <= min(len(program.limits), groups) + 1
+    assert (weights > 1e-9).sum() <= min(len(compiled.limits), groups) + 1
 
 
 def test_exact_parity_counts_as_met():
@@ -88,11 +88,11 @@ def test_the_threshold_search_matches_trying_every_pair():
     group = torch.arange(400) % 2
     scores = (torch.randint(8, (400,), generator=random) + 2 * group).double()
     labels = Labels.of((scores + 3 * torch.randn(400, generator=random) > 5).long(), group)
-    program = Program.of(dr.Problem(dr.demographic_parity(0.01)), 1, labels)
-    _, terms = search_thresholds(program, scores, group, 2, labels)
+    compiled = CompiledProblem.of(dr.Problem(dr.demographic_parity(0.01)), 1, labels)
+    _, terms = search_thresholds(compiled, scores, group, 2, labels)
     pairs = torch.tensor(list(itertools.product(range(-1, 10), repeat=2))) + 0.5
     every = (scores[:, None] > pairs.T[group]).long()
-    found = program.figures(best_mixture(program, terms) @ terms)
+    found = compiled.figures(best_mixture(compiled, terms) @ terms)
     assert found.objective == pytest.approx(least_error(labels, every, 0.01), abs=2e-5)
 
 
@@ -103,8 +103,8 @@ def test_many_separate_conflicts_still_give_the_closest_model(seed):
     wanted = [dr.tpr(group=g) >= 0.9 + g / 200 for g in range(12)] + [
         dr.fpr(group=g) <= 0.1 for g in range(12)
     ]
-    _, figures, program = solve(dr.Problem(wanted), labels, decisions)
-    excess = program.excess(program.terms(program.table(decisions, labels))).T.numpy()
+    _, figures, compiled = solve(dr.Problem(wanted), labels, decisions)
+    excess = compiled.excess(compiled.terms(compiled.table(decisions, labels))).T.numpy()
     least = linprog(
         np.r_[np.zeros(25), 1], np.c_[excess, -np.ones(24)], np.zeros(24), [np.r_[np.ones(25), 0]], [1]
     ).fun

@@ -8,9 +8,9 @@ from torch import nn
 
 import derand_torch as dr
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.projection import Grid, View
+from derand_torch.kernels.projection import Grid, ProjectedBatch
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import CLUSTERINGS, Space, fit_clusters
@@ -112,16 +112,19 @@ def gaps(decisions):
 
 def test_repair_moves_clusters_until_the_constraints_hold():
     rows = Rows([Inputs((X,))], Labels.of(Y, GROUP))
-    program = Program.of(dr.Problem(dr.equalized_odds(gaps(F))), 1, rows.labels)
+    compiled = CompiledProblem.of(dr.Problem(dr.equalized_odds(gaps(F))), 1, rows.labels)
     votes, cluster = (
         torch.stack([member(X)[:, 0] > 0 for member in MEMBERS], 1).long(),
         torch.arange(len(X)) % 40,
     )
-    tables = torch.stack([program.table(votes[cluster == c], rows.labels[cluster == c]) for c in range(40)])
-    terms, start = program.terms(tables, whole=program.census(rows.labels)), torch.zeros(40, dtype=torch.long)
+    tables = torch.stack([compiled.table(votes[cluster == c], rows.labels[cluster == c]) for c in range(40)])
+    terms, start = (
+        compiled.terms(tables, whole=compiled.row_counts(rows.labels)),
+        torch.zeros(40, dtype=torch.long),
+    )
     before, after = (
         gaps(votes.gather(1, choice[cluster, None])[:, 0].double())
-        for choice in (start, repaired(program, terms, start, 0.0))
+        for choice in (start, repaired(compiled, terms, start, 0.0))
     )
     assert after <= gaps(F) < before
 
@@ -146,7 +149,7 @@ def test_clusterings_number_their_clusters_and_use_them(name, x):
     inputs, grid = Inputs((x,)), Grid.fit(x)
     space = Space(grid, Rows([inputs], Labels.of(torch.zeros(len(x)))))
     clusters = fit_clusters(name, space, 16, torch.Generator().manual_seed(0))
-    found = clusters(View(inputs, None, grid, clusters))
+    found = clusters(ProjectedBatch(inputs, None, grid, clusters))
     assert 0 <= found.min() <= found.max() < clusters.count <= 16
     assert len(found.unique()) >= (12 if x is X else 1)
 

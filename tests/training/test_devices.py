@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_leaves
 from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, mlp, train
 
 import derand_torch as dr
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.program import Program
 from derand_torch.training import processes
 from derand_torch.training.lagrangian import SOLVERS
 
@@ -38,7 +38,7 @@ class Devices(TorchDispatchMode):
 def test_a_step_makes_no_cpu_tensor_and_reads_no_value(task, name, own_loss):
     constraints, y, width = TASKS[task]
     problem, labels = dr.Problem(constraints), Labels.of(y, GROUP)
-    solver = SOLVERS[name](Program.of(problem, width, labels), labels)
+    solver = SOLVERS[name](CompiledProblem.of(problem, width, labels), labels)
     vars(solver).update(
         {k: v.to("meta") for k, v in vars(solver).items() if torch.is_tensor(v)}, device="meta"
     )

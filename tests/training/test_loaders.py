@@ -17,9 +17,9 @@ from torch.utils.data import (
 from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, loader, mlp, train
 
 import derand_torch as dr
+from derand_torch.fitting.sampling import gather
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
-from derand_torch.training.sampling import gather
 
 ROWS = TensorDataset(X, Y, GROUP)
 
@@ -91,7 +91,7 @@ def test_a_data_module_with_its_transfer_hook_and_validation_rows():
 
     lagrangian, _ = train(Scorer(), Data())
     assert_fair_and_useful(lagrangian)
-    assert torch.equal(lagrangian._evidence.validation.features(5), X[:250])
+    assert torch.equal(lagrangian._data.validation.features(5), X[:250])
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_confidence_without_validation_rows_is_refused_before_training():
 @pytest.mark.parametrize("net", [lambda: None, mlp], ids=["linear", "mlp"])
 def test_snapshots_are_compared_on_a_sample_but_the_ensemble_is_weighed_on_all_rows(net):
     lagrangian, _ = train(Scorer(net()), lagrangian=dr.Lagrangian(every=2, max_rows=200))
-    assert len(lagrangian._evidence.rows) < 300
+    assert len(lagrangian._data.rows) < 300
     assert_fair_and_useful(lagrangian)
 
 

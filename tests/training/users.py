@@ -64,7 +64,7 @@ def train(module, *data, lagrangian=None, strategies=(), callbacks=(), **setting
 
 def votes(ensemble, *args, **kwargs):
     """Each member's decisions `[rows, members]`."""
-    return ensemble.members(ensemble.members.view(Inputs(args, kwargs)))
+    return ensemble.members(ensemble.members.project(Inputs(args, kwargs)))
 
 
 def chance(ensemble, *args, **kwargs):
@@ -78,7 +78,7 @@ def spread(values, group):
 
 
 def reported(lagrangian):
-    return lagrangian._program.figures(lagrangian.ensemble.training_terms())
+    return lagrangian._compiled.figures(lagrangian.ensemble.training_terms())
 
 
 def assert_fair_and_useful(lagrangian, p=None, y=Y, group=GROUP):

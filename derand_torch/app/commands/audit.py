@@ -63,8 +63,8 @@ def _prior(text: str) -> tuple[str, float]:
 
 def run(arguments: argparse.Namespace) -> int:
     from derand_torch.app.auditing import Audited
-    from derand_torch.export.saving import load
     from derand_torch.guarantees.subgroups import search
+    from derand_torch.saving.save_load import load
 
     if arguments.out:
         _check_folder(Path(arguments.out).expanduser(), arguments.file)
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_folder(out: Path, file: str) -> None:
     """An earlier audit's files are replaced, but not a training run's certificate."""
-    from derand_torch.export.atomic import protect
+    from derand_torch.atomic import protect
 
     if out.exists() and not out.is_dir():
         raise DerandError(f"{out} is a file. Give --out the name of a folder.")
@@ -105,9 +105,9 @@ def _check_folder(out: Path, file: str) -> None:
 def _write(out: Path, certificate: "Certificate", found: "Search") -> None:
     import pandas as pd
 
-    from derand_torch.export.atomic import staged
-    from derand_torch.export.tables import write_table
+    from derand_torch.atomic import staged
     from derand_torch.guarantees.subgroups import Finding
+    from derand_torch.tables.writing import write_table
 
     (entry,) = certificate.strategies.values()
     findings = pd.DataFrame(map(asdict, found.findings), columns=[each.name for each in fields(Finding)])

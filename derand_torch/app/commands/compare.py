@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from derand_torch.app.store import tracking_uri
+from derand_torch.app.tracking_uri import tracking_uri
 from derand_torch.errors import DerandError
 
 
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise DerandError(f"--where takes KEY=VALUE, such as dataset=adult, not {wrong[0]!r}.")
     require_store()
     from derand_torch.app.report import comparison, tracked
-    from derand_torch.export.tables import write_table
+    from derand_torch.tables.writing import write_table
 
     store = tracked.Store(arguments.experiment)
     sweep = None if arguments.all else arguments.sweep or store.latest_sweep()

@@ -19,12 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.onnx == arguments.torch:
         raise DerandError("Say what to write: --onnx FILE, --torch FILE, or both with different files.")
-    from derand_torch.export.atomic import protect
-    from derand_torch.export.files import encoded_chunks
-    from derand_torch.export.graphs import export_onnx, export_torch
-    from derand_torch.export.saving import load
+    from derand_torch.atomic import protect
+    from derand_torch.saving.chunks import encoded_chunks
+    from derand_torch.saving.graphs import export_onnx, export_torch
+    from derand_torch.saving.save_load import load
 
-    model, check = load(arguments.model), arguments.check
+    model = load(arguments.model)
+    check = arguments.check
     for export, path in ((export_onnx, arguments.onnx), (export_torch, arguments.torch)):
         if path:
             protect(path, arguments.model, *filter(None, [check]))

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from derand_torch.export.atomic import protect
-    from derand_torch.export.files import encoded_chunks
-    from derand_torch.export.saving import load
-    from derand_torch.export.tables import write_csv, write_table
+    from derand_torch.atomic import protect
+    from derand_torch.saving.chunks import encoded_chunks
+    from derand_torch.saving.save_load import load
+    from derand_torch.tables.writing import write_csv, write_table
 
     if arguments.out:
         protect(arguments.out, arguments.file, arguments.model)
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _with_progress(tables: Iterator["pd.DataFrame"], file: str) -> Iterator["pd.DataFrame"]:
     from tqdm import tqdm
 
-    from derand_torch.data.reader import count_rows
+    from derand_torch.tables.reader import count_rows
 
     with tqdm(desc="Deciding", total=count_rows(file), unit=" rows", unit_scale=True) as bar:
         for table in tables:

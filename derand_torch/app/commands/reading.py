@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from derand_torch.data.options import ReadOptions
+    from derand_torch.tables.options import ReadOptions
 
 
 def add_read_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_read_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(arguments: argparse.Namespace) -> "ReadOptions":
-    from derand_torch.data.options import ReadOptions
+    from derand_torch.tables.options import ReadOptions
 
     given = {
         name: getattr(arguments, name) for name in ("separator", "decimal", "encoding", "header_row", "sheet")

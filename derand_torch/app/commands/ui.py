@@ -13,7 +13,7 @@ from http.client import HTTPConnection
 
 from derand_torch.app.commands.compare import require_store
 from derand_torch.app.report.dashboard import VIEW_TAG, results_page
-from derand_torch.app.store import STORE, tracking_uri
+from derand_torch.app.tracking_uri import STORE, tracking_uri
 from derand_torch.errors import DerandError
 
 _HOST = "127.0.0.1"

@@ -12,10 +12,17 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-BLUE, ORANGE, GREY = "#0b66b3", "#d9730d", "#7a828c"
+BLUE = "#0b66b3"
+ORANGE = "#d9730d"
+GREY = "#7a828c"
 DPI = 110
 
-_WIDTH, _RIGHT, _BOTTOM, _TOP, _BETWEEN = 9.0, 0.2, 0.55, 0.65, 0.8  # inches
+# In inches.
+_WIDTH = 9.0
+_RIGHT = 0.2
+_BOTTOM = 0.55
+_TOP = 0.65
+_BETWEEN = 0.8
 _STYLE: Any = {
     "text.parse_math": False,  # users' names may hold dollar signs
     "text.usetex": False,
@@ -47,7 +54,8 @@ def panels(count: int, height: float = 3.3, left: float = 0.8, right: float = _R
     """A row of axes in a new figure."""
     figure = Figure((_WIDTH, height), DPI)
     width = (_WIDTH - left - right - _BETWEEN * (count - 1)) / count
-    bottom, tall = _BOTTOM / height, (height - _BOTTOM - _TOP) / height
+    bottom = _BOTTOM / height
+    tall = (height - _BOTTOM - _TOP) / height
     row = [
         figure.add_axes(((left + index * (width + _BETWEEN)) / _WIDTH, bottom, width / _WIDTH, tall))
         for index in range(count)
@@ -77,5 +85,6 @@ def short(text: object, most: int = 36) -> str:
     >>> short("Amer-Indian-Eskimo\\n& Female", 15)
     'Amer-In… Female'
     """
-    line, half = " ".join(str(text).split()), (most - 1) // 2
+    line = " ".join(str(text).split())
+    half = (most - 1) // 2
     return line if len(line) <= most else f"{line[:half]}…{line[-half:]}"

@@ -12,7 +12,8 @@ from derand_torch.app.report.canvas import GREY, panels, png, short, style
 _PROBLEM = ["dataset", "task", "objective"]  # figures are comparable only where these tags agree
 _FIGURES = ["objective", "violation", "disparity", "drift", "orderliness"]
 _INCIDENTAL = {"dataset", "task", "seed", "strategy.seed", "out", "overwrite", "cache", "checkpoint_seconds"}
-_MARKERS, _MOST_NAMED = "osD^v", 20
+_MARKERS = "osD^v"
+_MOST_NAMED = 20
 
 
 class Groups:
@@ -23,7 +24,8 @@ class Groups:
 
     def __init__(self, runs: list[Run], split: str) -> None:
         params = pd.DataFrame([run.data.params for run in runs]).fillna("")
-        self.split, self.settings = split, _differing(params)
+        self.split = split
+        self.settings = _differing(params)
         tags = pd.DataFrame([run.data.tags for run in runs])
         figures = [
             {name: run.data.metrics.get(f"{split}/{name}", math.nan) for name in _FIGURES} for run in runs
@@ -54,14 +56,17 @@ class Groups:
         across = (
             "violation" if summary["violation_mean"].any() or summary["disparity_mean"].any() else "drift"
         )
-        named, (dataset, task, objective) = self._named(summary), summary[_PROBLEM].iloc[0]
+        named = self._named(summary)
+        (dataset, task, objective) = summary[_PROBLEM].iloc[0]
         with style():
-            (axes,), legend = panels(1, 5.0, right=3.4), []
+            (axes,) = panels(1, 5.0, right=3.4)
+            legend = []
             for index, line in enumerate(summary.to_dict("records")):
                 x, y, x_spread, y_spread = (
                     line[f"{n}_{s}"] for s in ("mean", "std") for n in (across, "objective")
                 )
-                colour, marker = f"C{index % 10}", _MARKERS[index // 10 % len(_MARKERS)]
+                colour = f"C{index % 10}"
+                marker = _MARKERS[index // 10 % len(_MARKERS)]
                 axes.errorbar(x, y, y_spread, x_spread, color=colour, linewidth=1, alpha=0.6)
                 label = ", ".join(f"{n}={line[n]}" if "." in n else line[n] for n in named if line[n])
                 legend.append((axes.plot(x, y, marker, color=colour, markersize=7)[0], short(label, 40)))

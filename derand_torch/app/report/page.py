@@ -44,7 +44,7 @@ def render(outcome: Outcome, plots: dict[str, bytes]) -> str:
         most=_MOST_LINES,
         verdict=verdict_of(outcome),
         entry=entry,
-        constrained=bool(outcome.program.problem.constraints),
+        constrained=bool(outcome.compiled.problem.constraints),
         about=_METHODS
         | {name: m.origin["chose"] for name, m in outcome.models.items() if "chose" in m.origin},
         results=[list(rows.itertuples()) for _, rows in outcome.results.groupby("method", sort=False)],

@@ -20,7 +20,7 @@ def draw_all(outcome: Outcome) -> dict[str, bytes]:
     """The images that this run has the figures for, by name."""
     plots = [_OWN_PLOTS.get(outcome.task.name, task_plots.rates), orderliness]
     plots += [training] if len(outcome.history) > 1 else []
-    plots += [frontier] if len(outcome.frontier) and outcome.program.problem.constraints else []
+    plots += [frontier] if len(outcome.frontier) and outcome.compiled.problem.constraints else []
     with style():
         return {plot.__name__: plot(outcome) for plot in plots}
 
@@ -28,8 +28,9 @@ def draw_all(outcome: Outcome) -> dict[str, bytes]:
 def training(outcome: Outcome) -> bytes:
     history = pd.DataFrame(outcome.history)
     labels = {"objective": short(outcome.objective_name, 26)}
-    labels |= {"violation": "violation"} if outcome.program.problem.constraints else {}
-    row, mixture = panels(len(labels), 3.0), outcome.figures("stochastic", "train")
+    labels |= {"violation": "violation"} if outcome.compiled.problem.constraints else {}
+    row = panels(len(labels), 3.0)
+    mixture = outcome.figures("stochastic", "train")
     for axes, (figure, label) in zip(row, labels.items(), strict=True):
         (snapshots,) = axes.plot(history["step"], history[f"snapshot/{figure}"], color=BLUE, linewidth=1)
         level = axes.plot(history["step"].iloc[[0, -1]], [getattr(mixture, figure)] * 2, "--", color=ORANGE)
@@ -40,10 +41,12 @@ def training(outcome: Outcome) -> bytes:
 
 
 def orderliness(outcome: Outcome) -> bytes:
-    results, names = outcome.results, defaultdict(list)
+    results = outcome.results
+    names = defaultdict(list)
     for row in results[(results["split"] == "test") & results["method"].isin(outcome.models)].itertuples():
         names[row.orderliness, row.drift].append(row.method)
-    (axes,), top = panels(1, right=0.4), 1.2 * max(0.001, *(drift for _, drift in names))
+    (axes,) = panels(1, right=0.4)
+    top = 1.2 * max(0.001, *(drift for _, drift in names))
     for point, methods in names.items():
         axes.plot(*point, "o", color=BLUE if outcome.chosen in methods else GREY, markersize=7)
     _name_points(axes, {point: " = ".join(methods) for point, methods in names.items()}, top)
@@ -54,7 +57,8 @@ def orderliness(outcome: Outcome) -> bytes:
 
 
 def frontier(outcome: Outcome) -> bytes:
-    (axes,), legend = panels(1), []
+    (axes,) = panels(1)
+    legend = []
     for split, look in (("train", GREY), ("val", ORANGE), ("test", BLUE)):
         points = outcome.frontier[outcome.frontier["split"] == split]
         legend.append((axes.plot(points["slack"], points["objective"], "o-", color=look)[0], split))
@@ -67,7 +71,8 @@ def _name_points(axes: Axes, names: dict[tuple[float, float], str], top: float) 
     """Each name goes beside its point, and moves up until it is clear of the names before it."""
     taken: list[tuple[float, float, float]] = []
     for (x, y), name in sorted(names.items(), key=lambda item: item[0][::-1]):
-        width, height = 0.0105 * len(name), y
+        width = 0.0105 * len(name)
+        height = y
         start = x + 0.025 if x + width < 0.97 else x - 0.025 - width
         for left, right, level in sorted(taken, key=lambda box: box[2]):
             if start < right and left < start + width and abs(height - level) < 0.075 * top:

@@ -11,23 +11,25 @@ from derand_torch.app.outcome import Outcome
 from derand_torch.app.report.canvas import BLUE, GREY, ORANGE, panels, png, short
 from derand_torch.rates.expressions import Basic
 
-_MOST_RATES, _MOST_LABELS = 20, 16
+_MOST_RATES = 20
+_MOST_LABELS = 16
 
 
 def rates_of(outcome: Outcome, method: str, split: str = "test") -> dict[Basic, float]:
-    return dict(zip(outcome.program.rates, outcome.figures(method, split).rates.tolist(), strict=True))
+    return dict(zip(outcome.compiled.rates, outcome.figures(method, split).rates.tolist(), strict=True))
 
 
 def kinds_of(outcome: Outcome) -> list[list[int]]:
-    """The positions of the program's rates, gathered where they differ only in their group."""
+    """The positions of the problem's rates, gathered where they differ only in their group."""
     kinds = defaultdict(list)
-    for index, rate in enumerate(outcome.program.rates):
+    for index, rate in enumerate(outcome.compiled.rates):
         kinds[str(replace(rate, where=()))].append(index)
     return list(kinds.values())
 
 
 def roc(outcome: Outcome) -> bytes:
-    row, legend = panels(3), {}
+    row = panels(3)
+    legend = {}
     for axes, (method, split) in zip(row, _before_and_after(outcome), strict=True):
         rates = rates_of(outcome, method, split)
         for name, of_group, colour in _sides(outcome):
@@ -43,7 +45,8 @@ def roc(outcome: Outcome) -> bytes:
 
 
 def histogram(outcome: Outcome) -> bytes:
-    row, target = panels(3), outcome.dataset.schema.target
+    row = panels(3)
+    target = outcome.dataset.schema.target
     legend: dict[str, Artist] = {}
     for axes, (method, split) in zip(row, _before_and_after(outcome), strict=True):
         shares = {r: v for r, v in rates_of(outcome, method, split).items() if r.definition.name == "share"}
@@ -61,10 +64,12 @@ def histogram(outcome: Outcome) -> bytes:
 
 
 def classes(outcome: Outcome) -> bytes:
-    (axes,), names, legend = panels(1), outcome.dataset.schema.classes, []
+    (axes,) = panels(1)
+    names = outcome.dataset.schema.classes
+    legend = []
     places = np.arange(len(names))
     for shift, (method, colour) in enumerate(_three_models(outcome), -1):
-        accuracies = outcome.figures(method, "test").rates[outcome.program.class_rates].nan_to_num().numpy()
+        accuracies = outcome.figures(method, "test").rates[outcome.compiled.class_rates].nan_to_num().numpy()
         # One outline with gaps draws far faster than a bar for each class.
         edges = (places[:, None] + 0.27 * (shift + np.array([-0.5, 0.5]))).ravel()
         heights = np.c_[accuracies, np.zeros(len(names))].ravel()[:-1]

@@ -17,7 +17,7 @@ class Verdict:
 
 def verdict_of(outcome: Outcome) -> Verdict:
     objective = _objective(outcome)
-    if not outcome.program.problem.constraints:
+    if not outcome.compiled.problem.constraints:
         return Verdict("good", "The model is deterministic, and has no constraints to meet.", [objective])
     on_new_data = outcome.certificate.verdict(outcome.chosen)
     sentences = [objective, _evidence(outcome)]

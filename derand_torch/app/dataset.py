@@ -1,0 +1,44 @@
+"""The dataset that a config describes."""
+
+from dataclasses import fields, replace
+
+from derand_torch.app.settings import Config
+from derand_torch.app.tasks import Task
+from derand_torch.datasets import named_source
+from derand_torch.encoding.prepare import Dataset, prepare
+from derand_torch.encoding.source import table_source
+from derand_torch.errors import DerandError
+from derand_torch.tables.options import ReadOptions
+
+
+def build_dataset(config: Config, task: Task) -> Dataset:
+    node = config["dataset"]
+    if not (isinstance(config["seed"], int) and 0 <= config["seed"] < 2**32):
+        raise DerandError(f"seed must be a whole number from 0 to 2³² − 1, not {config['seed']!r}.")
+    if node["name"] == "table":
+        reading = ReadOptions(**{field.name: node[field.name] for field in fields(ReadOptions)})
+        source = table_source(
+            node["path"], node["target"], node["positive"], node["groups"], node["drop"], reading
+        )
+    else:
+        source = named_source(node["name"], regression=task.is_regression(), groups=node["groups"])
+    if node["protected"] is not None:
+        source = replace(source, protected=str(node["protected"]))
+    columns, references = task.columns()
+    dataset = prepare(
+        source,
+        seed=config["seed"],
+        kind=node.get("kind") or ("regression" if task.is_regression() else None),
+        columns=columns,
+        references=references,
+        use_groups=node["use_groups"] or config["model"].get("by_group", False),
+        min_group_size=node["min_group_size"],
+        key=node.get("key"),
+    )
+    if (dataset.schema.kind == "regression") != task.is_regression():
+        raise DerandError(
+            f"The target {source.target!r} is read as {dataset.schema.kind}, which task={task.name} does not "
+            "fit. For a quantity use task=histogram_matching, or task=custom with "
+            "task.objective='squared_error()'. For classes set dataset.kind=multiclass."
+        )
+    return dataset

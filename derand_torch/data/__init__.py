@@ -1,1 +1,0 @@
-"""Reading tables, encoding their columns, and the named datasets."""

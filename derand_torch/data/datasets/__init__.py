@@ -1,1 +1,0 @@
-"""One module a dataset. Each defines `source(regression: bool) -> Source`."""

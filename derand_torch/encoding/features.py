@@ -1,0 +1,195 @@
+"""Encodings of one raw column. Each works cell by cell, so a row's features never depend on its batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from derand_torch.encoding.embedding import MODEL, embed
+from derand_torch.errors import DerandError
+from derand_torch.tables.dates import date_order, parse_dates
+from derand_torch.tables.text import MISSING, fold
+from derand_torch.tables.values import finite, look_up, parse_booleans, parse_numbers, to_levels
+
+MAX_LEVELS = 1_000
+
+Encoded = tuple[np.ndarray, np.ndarray]  # features [rows, width]; which cells training has not prepared for
+
+
+@dataclass
+class Scalar:
+    """A number, boolean or date, standardised. A missing value is the mean, flagged if training had any."""
+
+    column: str
+    type: str
+    mean: float = 0.0
+    scale: float = 1.0
+    low: float = 0.0
+    high: float = 0.0
+    flagged: bool = False
+    single: bool = False  # round to float32 first, so that every way of storing a value encodes alike
+    day_first: bool | None = None
+
+    @classmethod
+    def fit(cls, column: pd.Series, type: str = "number") -> Self:
+        self = cls(str(column.name), type, day_first=date_order(column) if type == "date" else None)
+        values = self._read(column, None)
+        present = values[~np.isnan(values)]
+        self.flagged = len(present) < len(values)
+        if len(present):
+            self.single = bool(
+                np.abs(present).max() < min(1e4 * present.std(), 1e30) and present.std() > 1e-30
+            )
+            present = self._round(present)
+            self.low = float(present.min())
+            self.high = float(present.max())
+            self.mean = float(present.mean())
+            self.scale = (float(present.std()) if self.low < self.high else 0.0) or 1.0
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column, f"{self.column} is missing"][: 1 + self.flagged]
+
+    def describe(self) -> str:
+        ends = [f"{end:.6g}" for end in (self.low, self.high)]
+        if self.type == "date":
+            ends = [str(np.datetime64(int(end), "D")) for end in (self.low, self.high)]
+        span = "" if self.type == "boolean" else f" from {ends[0]} to {ends[1]}"
+        return f"{self.type}{span}{', some missing' if self.flagged else ''}"
+
+    def encode(self, column: pd.Series) -> Encoded:
+        values = self._round(self._read(column, (self.low, self.high)))
+        missing = np.isnan(values)
+        scores = np.where(missing, 0.0, (values - self.mean) / self.scale).clip(-1e6, 1e6) + 0.0  # no -0.0
+        if self.flagged:
+            return np.column_stack([scores, missing]), np.zeros_like(missing)
+        return scores[:, None], missing
+
+    def _read(self, column: pd.Series, span: tuple[float, float] | None) -> np.ndarray:
+        if self.type == "date":
+            return finite(column, parse_dates(column, self.day_first, trained=True), "date")
+        values, unreadable = parse_numbers(column, span)
+        if self.type == "boolean" and unreadable.any():
+            truth, not_boolean = parse_booleans(column)
+            values = np.where(unreadable, truth, values)
+            unreadable = unreadable & not_boolean
+        return finite(column, (values, unreadable), self.type)
+
+    def _round(self, values: np.ndarray) -> np.ndarray:
+        return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values
+
+
+@dataclass
+class Category:
+    """One-hot levels, with one for missing values if training had any. Any other value is all zeros."""
+
+    type: ClassVar[str] = "category"
+    column: str
+    levels: list[str]
+    flagged: bool
+
+    @classmethod
+    def fit(cls, column: pd.Series, min_count: int = 1) -> Self:
+        levels = to_levels(column)
+        counts = levels.value_counts()
+        kept = list(counts.index[counts >= min_count])
+        if len(kept) > MAX_LEVELS:
+            raise DerandError(
+                f"Column {column.name!r} has {len(kept):,} categories and the limit is {MAX_LEVELS:,}. "
+                "Merge them into fewer, or list the column in dataset.drop."
+            )
+        return cls(str(column.name), kept, bool(levels.isna().any()))
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column}={level}" for level in self.levels] + [
+            f"{self.column} is missing"
+        ] * self.flagged
+
+    def describe(self) -> str:
+        return f"category with {len(self.levels)} levels{', some missing' if self.flagged else ''}"
+
+    def encode(self, column: pd.Series) -> Encoded:
+        known = {fold(level): code for code, level in enumerate(self.levels)}
+        codes = look_up(to_levels(column), known, missing=len(self.levels) if self.flagged else -1)
+        return codes[:, None] == np.arange(len(self.names)), codes < 0
+
+
+@dataclass
+class Buckets:
+    """A number by the interval (a, b] it lies in: one-hot, or cumulative with a flag for each edge passed."""
+
+    type: ClassVar[str] = "number"
+    column: str
+    edges: list[float]
+    cumulative: bool = False
+
+    @classmethod
+    def fit(
+        cls,
+        column: pd.Series,
+        edges: Sequence[float] = (),
+        percentiles: Sequence[float] = (),
+        cumulative: bool = False,
+    ) -> Self:
+        if percentiles:
+            edges = np.nanpercentile(finite(column, parse_numbers(column), "number"), percentiles).tolist()
+        return cls(str(column.name), sorted(set(map(float, edges))), cumulative)
+
+    @property
+    def names(self) -> list[str]:
+        above = [f"{self.column}>{edge:g}" for edge in self.edges]
+        if self.cumulative:
+            return above
+        lows = ["", *(f"{edge:g}<" for edge in self.edges[:-1])]
+        return [f"{low}{self.column}<={high:g}" for low, high in zip(lows, self.edges, strict=True)] + above[
+            -1:
+        ]
+
+    def describe(self) -> str:
+        return f"number cut at {', '.join(f'{edge:g}' for edge in self.edges)}"
+
+    def encode(self, column: pd.Series) -> Encoded:
+        values = finite(column, parse_numbers(column, (self.edges[0], self.edges[-1])), "number")
+        missing = np.isnan(values)
+        bucket = np.where(missing, -1, np.searchsorted(self.edges, values))[:, None]
+        positions = np.arange(len(self.names))
+        return bucket > positions if self.cumulative else bucket == positions, missing
+
+
+@dataclass
+class Text:
+    """A standardised sentence embedding."""
+
+    type: ClassVar[str] = "text"
+    column: str
+    mean: list[float]
+    scale: list[float]
+
+    @classmethod
+    def fit(cls, column: pd.Series) -> Self:
+        vectors = cls._embed(column).astype(np.float64)
+        return cls(str(column.name), vectors.mean(0).tolist(), vectors.std(0).clip(min=1e-3).tolist())
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.column}[{index}]" for index in range(len(self.mean))]
+
+    def describe(self) -> str:
+        return f"text, embedded with {MODEL}"
+
+    def encode(self, column: pd.Series) -> Encoded:
+        vectors = self._embed(column) if len(column) else np.empty((0, len(self.mean)))
+        return (vectors - np.array(self.mean)) / np.array(self.scale), np.zeros(len(column), bool)
+
+    @staticmethod
+    def _embed(column: pd.Series) -> np.ndarray:
+        texts = ["" if pd.isna(text) else " ".join(str(text).split()) for text in column]
+        return embed(["" if text.lower() in MISSING else text for text in texts])
+
+
+Feature = Scalar | Category | Buckets | Text
+ENCODINGS = {encoding.__name__: encoding for encoding in (Scalar, Category, Buckets, Text)}

@@ -1,0 +1,134 @@
+"""Giving every column of a table its role, and fitting the schema."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute, fit_attribute
+from derand_torch.encoding.derived import Derived, label_column
+from derand_torch.encoding.features import Feature
+from derand_torch.encoding.inference import infer_feature, suspicion
+from derand_torch.encoding.schema import GROUP
+from derand_torch.encoding.source import Source
+from derand_torch.errors import DerandError
+from derand_torch.tables.text import find_columns, fold_name
+
+MAX_FEATURES = 20_000
+
+
+@dataclass
+class Roles:
+    """What each column is for. Names are the table's own, or those of derived columns."""
+
+    target: str
+    groups: list[str]
+    slices: dict[str, str]  # the name in a constraint to the column it means
+    key: str | None
+    derived: dict[str, Derived]
+    taken: dict[str, str]  # raw column to role, for all that are not features
+    label_columns: list[str]  # the raw columns behind the target, attributes and split
+
+
+def assign_roles(
+    source: Source, header: Sequence[str], columns: Sequence[str], references: Sequence[str], key: str | None
+) -> Roles:
+    shadowed = set(map(fold_name, source.derived))
+    known = [*source.derived, *(name for name in header if fold_name(name) not in shadowed)]
+
+    def raw(name: str) -> str:
+        return find_columns([source.derived[name].column], header)[0] if name in source.derived else name
+
+    if GROUP in columns and not source.groups and GROUP not in map(fold_name, known):
+        raise DerandError("The constraints compare groups, but none are named. Set dataset.groups=[column].")
+    sliced = [name for name in columns if name not in references and not (name == GROUP and source.groups)]
+    slices = dict(zip(sliced, find_columns(sliced, known), strict=True))
+    named = {
+        "target": [source.target],
+        "group": source.groups,
+        "reference": references,
+        "key": [key] if key else [],
+        "split": [source.split] if source.split else [],
+        "dropped": source.drop,
+    }
+    found = {role: list(dict.fromkeys(find_columns(names, known))) for role, names in named.items()}
+    taken: dict[str, str] = {}
+    for role, names in found.items():
+        for name in names:
+            if name in source.derived and source.derived[name].rule == "mentions":
+                continue  # a text says far more than the group, so it stays a feature
+            if taken.setdefault(raw(name), role) == "target" != role:
+                raise DerandError(
+                    f"Column {name!r} is the target, so it cannot also be used as {role}. Choose another."
+                )
+    used = [*found["target"], *found["group"], *found["reference"], *found["split"], *slices.values()]
+    derived = {name: source.derived[name] for name in used if name in source.derived}
+    label_columns = list(dict.fromkeys(map(raw, used)))
+    return Roles(
+        found["target"][0],
+        found["group"],
+        slices,
+        next(iter(found["key"]), None),
+        derived,
+        taken,
+        label_columns,
+    )
+
+
+def fit_attributes(
+    roles: Roles, labels: pd.DataFrame, derived: dict[str, Derived], min_group_size: int | None
+) -> tuple[dict[str, Attribute], list[str]]:
+    attributes: dict[str, Attribute] = {}
+    notes: list[str] = []
+    if roles.groups:
+        min_size = min(50, len(labels) // 20) if min_group_size is None else min_group_size
+        group, notes = fit_attribute([label_column(labels, name, derived) for name in roles.groups], min_size)
+        if len(group.levels) < 2:
+            fix = "Lower dataset.min_group_size." if len(group.codes) > 1 else "Change dataset.groups."
+            named = " & ".join(map(repr, roles.groups))
+            raise DerandError(
+                f"{named} leaves the single group {group.levels[0]!r}, with none to compare. {fix}"
+            )
+        if any(MISSING_LEVEL in name.split(" & ") for name in group.codes):
+            notes.append(
+                f"Rows whose group is empty, ? or NA count under the level {MISSING_LEVEL!r}. "
+                "If NA is a group's name, spell it out in the file."
+            )
+        attributes[GROUP] = group
+    for name, column in roles.slices.items():
+        attributes[name], _ = fit_attribute([label_column(labels, column, derived)])
+    return attributes, notes
+
+
+def fit_features(
+    source: Source, roles: Roles, train: pd.DataFrame, y: np.ndarray
+) -> tuple[list[Feature], dict[str, str], list[str]]:
+    """The features fitted on training rows, the reason for each column left out, and warnings."""
+    features: list[Feature] = []
+    left_out = {}
+    notes = []
+    if source.features is not None:
+        for name, fit in zip(
+            find_columns(source.features, train.columns), source.features.values(), strict=True
+        ):
+            if name not in roles.taken:
+                features.append(fit(train[name]))
+        return features, {}, []
+    # In order of name, so that moving a column changes nothing.
+    candidates = sorted((name for name in train.columns if name not in roles.taken), key=fold_name)
+    width = 0
+    for name in find_columns(candidates, train.columns):
+        feature = infer_feature(train[name])
+        if isinstance(feature, str):
+            left_out[name] = feature
+            notes.append(f"Column {name!r} is left out: it is {feature}.")
+            continue
+        if (width := width + len(feature.names)) > MAX_FEATURES:
+            raise DerandError(
+                f"The table encodes to over {MAX_FEATURES:,} features. List columns in dataset.drop."
+            )
+        features.append(feature)
+        if note := suspicion(feature, train[name], y):
+            notes.append(note)
+    return features, left_out, notes

@@ -1,0 +1,179 @@
+"""What training learned about a table, saved with the model and applied to new rows."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from derand_torch.encoding.attributes import Attribute, combinations
+from derand_torch.encoding.derived import Derived, label_column
+from derand_torch.encoding.features import ENCODINGS, Feature
+from derand_torch.encoding.target import Target
+from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.tables.options import DETECT, ReadOptions
+from derand_torch.tables.reader import read_chunks
+from derand_torch.tables.text import column_of, find_columns
+from derand_torch.tables.values import to_keys
+
+GROUP = "group"
+
+
+@dataclass
+class Schema:
+    target: Target
+    features: list[Feature]
+    attributes: dict[str, Attribute] = field(default_factory=dict)
+    references: list[str] = field(default_factory=list)
+    derived: dict[str, Derived] = field(default_factory=dict)
+    use_groups: bool = False
+    key: str | None = None
+    headerless: list[str] = field(default_factory=list)  # the columns of a publisher's file with no header
+
+    @property
+    def format_version(self) -> int:
+        """The oldest saved format that can hold this schema."""
+        return 1
+
+    @property
+    def kind(self) -> str:
+        return self.target.kind
+
+    @property
+    def classes(self) -> list:
+        return [] if self.kind == "regression" else self.target.classes
+
+    @property
+    def levels(self) -> dict[str, list[str]]:
+        references = {name: [str(label) for label in self.target.classes] for name in self.references}
+        return {name: attribute.levels for name, attribute in self.attributes.items()} | references
+
+    @property
+    def feature_names(self) -> list[str]:
+        names = [name for feature in self.features for name in feature.names]
+        groups = [f"{GROUP}={level}" for level in self.levels[GROUP]] if self.use_groups else []
+        return names + groups or ["constant"]
+
+    @property
+    def group_features(self) -> list[int]:
+        width = len(self.feature_names)
+        return list(range(width - len(self.levels[GROUP]), width)) if self.use_groups else []
+
+    @property
+    def input_types(self) -> dict[str, str]:
+        """The raw columns needed to predict, each a number, category, boolean, date or text."""
+        types = {feature.column: feature.type for feature in self.features}
+        for name in self.attributes[GROUP].columns if self.use_groups else []:
+            numeric = name in self.derived and self.derived[name].rule in ("above", "clip")
+            types.setdefault(self._raw(name), "number" if numeric else "category")
+        if self.key:
+            types.setdefault(self.key, "text")
+        return types
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.input_types)
+
+    @property
+    def label_inputs(self) -> list[str]:
+        """The raw columns that `labelled` needs."""
+        sliced = [name for attribute in self.attributes.values() for name in attribute.columns]
+        return list(dict.fromkeys(map(self._raw, [self.target.column, *sliced, *self.references])))
+
+    def read(self, path: str | Path, options: ReadOptions = DETECT) -> Iterator[pd.DataFrame]:
+        """A file's chunks, with the header found by this schema's columns."""
+        return read_chunks(
+            path, options, expected=self.inputs + self.label_inputs, headerless=self.headerless
+        )
+
+    def encode(self, frame: pd.DataFrame) -> tuple[Tensor, Tensor | None]:
+        """Features [rows, d] as float32, and the int64 key of each row if the model has one."""
+        x, unseen = self.feature_matrix(frame)
+        warn_of_unseen(unseen)
+        return torch.from_numpy(x), self.keys(frame)
+
+    def keys(self, frame: pd.DataFrame) -> Tensor | None:
+        return torch.from_numpy(to_keys(column_of(frame, self.key))) if self.key else None
+
+    def feature_matrix(self, frame: pd.DataFrame) -> tuple[np.ndarray, dict[str, int]]:
+        """The features, and for each column how many cells held something that training did not see."""
+        if not isinstance(frame, pd.DataFrame):
+            raise DerandError(f"Expected a pandas DataFrame with named columns, not {type(frame).__name__}.")
+        found = dict(zip(self.inputs, find_columns(self.inputs, frame.columns), strict=True))
+        # Filled a feature at a time, which is fast only when each feature is contiguous.
+        x = np.zeros((len(self.feature_names), len(frame)), np.float32)
+        unseen = {}
+        start = 0
+        for feature in self.features:
+            block, unknown = feature.encode(frame[found[feature.column]])
+            x[start : (start := start + block.shape[1])] = block.T
+            if unknown.any():
+                unseen[feature.column] = int(unknown.sum())
+        if self.use_groups:
+            x[start + self._known_groups(frame), np.arange(len(frame))] = 1
+        return np.ascontiguousarray(x.T), unseen
+
+    def labelled(self, frame: pd.DataFrame) -> tuple[Tensor, dict[str, Tensor]]:
+        """The target, and each attribute's codes into `levels` (-1 for a level unseen in training)."""
+        find_columns(self.label_inputs, frame.columns)
+        y = self.target.encode(label_column(frame, self.target.column, self.derived))
+        codes = {
+            name: attribute.encode(self._columns(frame, name)) for name, attribute in self.attributes.items()
+        }
+        codes |= {name: self.target.class_indices(column_of(frame, name)) for name in self.references}
+        return torch.from_numpy(y), {name: torch.from_numpy(values) for name, values in codes.items()}
+
+    def decode(self, decisions: Tensor) -> np.ndarray:
+        """Class indices as the user's labels, or regression values in the target's units."""
+        return self.target.decode(decisions.detach().cpu().numpy())
+
+    def to_json(self) -> dict[str, Any]:
+        features = [{"encoding": type(feature).__name__, **asdict(feature)} for feature in self.features]
+        return asdict(self) | {"features": features}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        try:
+            parts: dict[str, Any] = {
+                "target": Target(**saved["target"]),
+                "features": [
+                    ENCODINGS[fields.pop("encoding")](**fields) for fields in map(dict, saved["features"])
+                ],
+                "attributes": {name: Attribute(**fields) for name, fields in saved["attributes"].items()},
+                "derived": {name: Derived(**fields) for name, fields in saved["derived"].items()},
+            }
+            return cls(**saved | parts)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DerandError(
+                f"The saved feature encoding is damaged ({error!r}). Restore the model."
+            ) from error
+
+    def _raw(self, name: str) -> str:
+        return self.derived[name].column if name in self.derived else name
+
+    def _columns(self, frame: pd.DataFrame, attribute: str) -> list[pd.Series]:
+        return [label_column(frame, name, self.derived) for name in self.attributes[attribute].columns]
+
+    def _known_groups(self, frame: pd.DataFrame) -> np.ndarray:
+        columns = self._columns(frame, GROUP)
+        codes = self.attributes[GROUP].encode(columns)
+        if (codes < 0).any():
+            rows, names = combinations(columns)
+            first = int((codes < 0).argmax())
+            raise DerandError(
+                f"Group {names[rows[first]]!r} in row {frame.index[first]} (counted from 0) was not seen in "
+                f"training, and the model needs groups. {nearest(names[rows[first]], self.levels[GROUP])}"
+            )
+        return codes
+
+
+def warn_of_unseen(unseen: Mapping[str, int]) -> None:
+    if unseen:
+        counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
+        message = f"Missing values, or ones unseen or rare in training, are encoded as unknown: {counts}."
+        warnings.warn(message, DerandWarning, stacklevel=3)

@@ -1,0 +1,57 @@
+"""A table together with the roles of its columns."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from derand_torch.encoding.derived import Derived
+from derand_torch.encoding.features import Feature
+from derand_torch.errors import DerandError
+from derand_torch.tables.options import DETECT, ReadOptions
+from derand_torch.tables.reader import read_chunks
+
+__all__ = ["ReadOptions", "Source", "table_source"]
+
+Fit = Callable[[pd.Series], Feature]
+
+
+@dataclass
+class Source:
+    name: str
+    chunks: Callable[[], Iterable[pd.DataFrame]]  # each call starts again; indexed by the file's data row
+    target: str
+    positive: object = None
+    groups: list[str] = field(default_factory=list)
+    drop: list[str] = field(default_factory=list)
+    protected: str | None = None
+    kind: str | None = None
+    split: str | None = None  # a column that says train, val or test
+    features: dict[str, Fit] | None = None  # the only features and their encodings; None infers both
+    derived: dict[str, Derived] = field(default_factory=dict)
+    headerless: Sequence[str] = ()
+
+
+def table_source(
+    path: str | Path,
+    target: str,
+    positive: object = None,
+    groups: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    options: ReadOptions = DETECT,
+) -> Source:
+    for name, value in (("path", path), ("target", target)):
+        if value is None or value == "":
+            raise DerandError(f"A table needs a {name}. Set dataset.{name}=...")
+    target = str(target)
+    groups = as_names(groups)
+    drop = as_names(drop)
+    chunks = partial(read_chunks, path, options, expected=[target, *groups, *drop])
+    return Source(Path(path).name.split(".")[0] or "table", chunks, target, positive, groups, drop)
+
+
+def as_names(names: str | Iterable[object] | None) -> list[str]:
+    """Column names as a list, also when one is given bare."""
+    return [names] if isinstance(names, str) else [str(name) for name in names or ()]

@@ -1,0 +1,150 @@
+"""Ways in for a model that is trained already. Each returns a `StableModel`, which has `predict`."""
+
+import csv
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from derand_torch.errors import DerandError
+from derand_torch.estimators import raw
+from derand_torch.estimators.stable import Groups, Lottery, StableModel
+from derand_torch.rates.problem import Problem
+from derand_torch.strategies.base import Strategy
+from derand_torch.strategies.hashing import Hashing
+
+_HASHING = Hashing()
+_CHOSEN_HASHING = Hashing(seeds=64)
+_SCORING = ("predict_proba", "decision_function", "predict")  # in Fairlearn's order of preference
+_ROUNDING = 1e-4  # by how much probabilities may miss their range or their sum
+
+
+def from_fairlearn(mitigator: Any, strategy: Strategy = _HASHING, *, X: Any = None) -> StableModel:
+    """Derandomize a fitted ExponentiatedGradient or ThresholdOptimizer.
+
+    Args:
+        X: Training rows, for the strategies that fit clusters.
+    """
+    if hasattr(mitigator, "interpolated_thresholder_"):
+        return StableModel(_thresholder(mitigator), strategy, X)
+    if hasattr(mitigator, "predictors_") and hasattr(mitigator, "weights_"):
+        return StableModel(_reduction(mitigator), strategy, X)
+    raise DerandError(
+        f"This {type(mitigator).__name__} is not a fitted ExponentiatedGradient or ThresholdOptimizer. "
+        "Call its fit first, or use dr.from_probabilities."
+    )
+
+
+def from_probabilities(
+    function: Callable[..., Any],
+    strategy: Strategy = _HASHING,
+    X: Any = None,
+    classes: Sequence[Any] | None = None,
+) -> StableModel:
+    """Derandomize a function that gives the probability with which each decision is to be made.
+
+    Args:
+        function: Maps rows to `[rows]`, the chance of a positive, or to `[rows, classes]`. If `predict` is
+            given `sensitive_features`, so is the function, by that keyword.
+        X: Training rows, for the strategies that fit clusters.
+        classes: The labels to return, in the order of the columns. By default 0, 1, ...
+    """
+    if not callable(function):
+        raise DerandError(f"Pass a function such as model.predict_proba, not a {type(function).__name__}.")
+    return StableModel(
+        Lottery(partial(_checked, function, classes), classes, passes_groups=True), strategy, X
+    )
+
+
+def from_scorer(
+    scorer: Any,
+    X: Any,
+    y: Any,
+    group: Any = None,
+    *,
+    problem: Problem,
+    by_group: bool = False,
+    strategy: Strategy = _CHOSEN_HASHING,
+    positive: Any = None,
+) -> StableModel:
+    """Meet `problem` with the best mixture of thresholds on a frozen score, and derandomize that.
+
+    Args:
+        scorer: A function from rows to scores, or an estimator with `predict_proba` or `decision_function`.
+        group: Each row's group; or a DataFrame or dict of columns, whose intersection is the group.
+        by_group: Whether each group may have thresholds of its own. `predict` then needs the groups.
+        strategy: Of its `seeds` draws, the first that meets the constraints on these rows is kept, or else
+            the closest.
+        positive: The label that high scores of a function stand for. By default the greater of the two.
+    """
+    from derand_torch.estimators.scorer import fit_thresholds  # it needs SciPy
+
+    lottery, trial = fit_thresholds(scorer, X, y, group, problem, by_group, positive)
+    return StableModel(lottery, strategy, X, trial)
+
+
+def _checked(function: Callable[..., Any], classes: Any, X: Any, group: Any) -> np.ndarray:
+    given = raw.numbers(function(X) if group is None else function(X, sensitive_features=group), raw.count(X))
+    chances = np.column_stack([1 - given, given]) if given.shape[1] == 1 else given
+    if not (valid := (chances >= -_ROUNDING).all(1) & (abs(chances.sum(1) - 1) <= _ROUNDING)).all():
+        row = int(valid.argmin())
+        raise DerandError(
+            f"The function gave {given[row].tolist()} for row {row}. Probabilities lie from 0 to 1 and "
+            "sum to 1; for raw scores use dr.from_scorer."
+        )
+    if classes is not None and len(classes) != chances.shape[1]:
+        raise DerandError(f"The function gives {chances.shape[1]} classes, but classes names {len(classes)}.")
+    chances = chances.clip(0, 1)
+    return chances / chances.cumsum(1)[:, -1:]
+
+
+def _reduction(mitigator: Any) -> Lottery:
+    from fairlearn.reductions import ClassificationMoment
+
+    used = mitigator.weights_[mitigator.weights_ > 0]
+    members = [mitigator.predictors_[index] for index in used.index]  # they align by index, not by position
+    weights = used.to_numpy(np.float64) / used.sum()
+    columns = next((each.feature_names_in_ for each in members if hasattr(each, "feature_names_in_")), None)
+    if isinstance(mitigator.constraints, ClassificationMoment):
+        return Lottery(partial(_votes, members, weights), columns=columns)
+    return Lottery(partial(_same_for_all, weights), values=partial(_predictions, members), columns=columns)
+
+
+def _predictions(members: list[Any], X: Any) -> np.ndarray:
+    return np.column_stack([np.asarray(member.predict(X), np.float64) for member in members])
+
+
+def _votes(members: list[Any], weights: np.ndarray, X: Any, group: None) -> np.ndarray:
+    positive = (_predictions(members, X) * weights).cumsum(1)[:, -1].clip(0, 1)  # in one order in any batch
+    return np.column_stack([1 - positive, positive])
+
+
+def _same_for_all(weights: np.ndarray, X: Any, group: None) -> np.ndarray:
+    return np.tile(weights, (raw.count(X), 1))
+
+
+def _thresholder(mitigator: Any) -> Lottery:
+    rules = mitigator.interpolated_thresholder_.interpolation_dict
+    estimator = mitigator.estimator_
+    # Fairlearn joins several sensitive features into one text, with commas.
+    parts = csv.reader(map(str, rules), escapechar="\\", quoting=csv.QUOTE_NONE)
+    spellings = {tuple(map(raw.name_of, each)): index for index, each in enumerate(parts)}
+    spellings |= {(raw.name_of(name),): index for index, name in enumerate(rules)}
+    methods = _SCORING if mitigator.predict_method == "auto" else [mitigator.predict_method]
+    score = next(getattr(estimator, name) for name in methods if hasattr(estimator, name))
+    chances = partial(_interpolated, score, list(rules.values()))
+    return Lottery(chances, groups=Groups(spellings), columns=getattr(estimator, "feature_names_in_", None))
+
+
+def _interpolated(score: Callable[[Any], Any], rules: list[Any], X: Any, group: np.ndarray) -> np.ndarray:
+    """Each group mixes two thresholds and perhaps a constant. Fairlearn's own sum fails on float32 scores."""
+    scores = raw.numbers(score(X), len(group))[:, -1]
+    positive = np.zeros(len(group))
+    for index in np.unique(group):
+        rule = rules[index]
+        own = scores[group == index]
+        mixed = rule.p0 * rule.operation0(own) + rule.p1 * rule.operation1(own)
+        ignored = rule.get("p_ignore", 0)
+        positive[group == index] = ignored * rule.get("prediction_constant", 0) + (1 - ignored) * mixed
+    return np.column_stack([1 - positive, positive]).clip(0, 1)

@@ -1,0 +1,1 @@
+"""The one path from rows to deterministic modules and their evidence. It knows nothing of Lightning."""

@@ -1,0 +1,188 @@
+"""A problem made concrete for one dataset: rates as matrices over a table of counts.
+
+A *table* `[..., cells, events + 1]` holds, for each cell, how often each event happened and how many rows
+there are. An event is a head's positive decision, a decided class, or in regression the squared error and
+passing each bin edge. A mixture's table is the same mixture of its members' tables.
+
+A *terms* vector `[..., 2·rates + 1]` holds the numerators, the denominators and a one, scaled so that every
+constraint is linear in it, even a bound on precision.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.kernels.output import Output
+from derand_torch.rates.cells import column, tally
+from derand_torch.rates.class_means import MEANS, ClassMean
+from derand_torch.rates.counting import cells_of, count_matrix
+from derand_torch.rates.events import count_events, edges_of, events_of
+from derand_torch.rates.expressions import spell
+from derand_torch.rates.inequalities import inequalities
+from derand_torch.rates.labels import Labels, check_labels
+from derand_torch.rates.levels import groups_of
+from derand_torch.rates.problem import Problem, columns_of
+
+_ROUNDING = 1e-8  # a violation below this comes from the arithmetic, not from any row
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One model on one set of rows. A rate with no rows is NaN, and is left out of the maxima."""
+
+    objective: float
+    violation: float
+    disparity: float
+    excess: Tensor  # [constraints]
+    rates: Tensor  # [rates]
+
+
+class CompiledProblem:
+    """`labels` tell which groups exist; they need not be all rows.
+
+    Attributes:
+        rates: The basic rates, in the order of every `[rates]` axis.
+        goal: Forms whose largest is to be minimised. Empty for a `ClassMean`.
+        limits: Forms that must all be at most zero; `owner` gives each one's constraint.
+        matrix: Sparse; it takes a flat table to its `counts`.
+        stated: The `limits` that the user wrote. The rest keep the denominators of ratios above zero.
+    """
+
+    def __init__(self, problem: Problem, output: Output, labels: Labels) -> None:
+        self.problem = problem
+        self.output = output
+        self.edges = edges_of(problem)
+        picked, compared, references = columns_of(problem)
+        for name in (*picked, *references):
+            column(labels, name)
+        check_labels(labels, output, references)
+        levels = problem.levels
+        self.events = count_events(output, self.edges)
+        classes = levels.get("label", range(output.classes))
+        if output.kind != "regression" and len(classes) != output.classes:
+            raise DerandError(
+                f"The levels name {len(classes)} classes, but the scores stand for {output.classes}. "
+                "Give one score for each class."
+            )
+        linear = inequalities(problem, {name: groups_of(levels, name, labels) for name in compared}, classes)
+        self.rates = linear.rates
+        self.class_rates = linear.class_rates
+        self._pairs = linear.pairs
+        self.goal = linear.goal
+        self.limits = linear.limits
+        self.owner = linear.owner
+        self.stated = linear.stated
+        self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
+        self.cells = cells_of(self.rates, output.classes, levels)
+        self.matrix = count_matrix(self.rates, self.cells, output, self.edges, levels)
+        self._transposed = self.matrix.t().coalesce()
+
+    @staticmethod
+    def of(problem: Problem, width: int, labels: Labels) -> "CompiledProblem":
+        """For a model with `width` scores a row that is to be fitted to `labels`."""
+        output = problem._output(width)
+        if output.kind == "regression":
+            output = replace(output, bounded=bool(((labels.y >= 0) & (labels.y <= 1)).all()))
+        compiled = CompiledProblem(problem, output, labels)
+        compiled.require_rows(compiled.row_counts(labels))
+        return compiled
+
+    def table(self, decisions: Tensor, labels: Labels) -> Tensor:
+        """Count decisions `[rows, models, ...]` into `[models, cells, events + 1]`, on their device."""
+        events = events_of(self.output, self.edges, decisions, labels.y)
+        return tally(events, self.cells(labels), self.cells.count, labels.weight)
+
+    def row_counts(self, labels: Labels) -> Tensor:
+        """A table that holds only the numbers of rows."""
+        nothing = torch.zeros(len(labels), 1, self.events, dtype=torch.float64, device=labels.y.device)
+        return tally(nothing, self.cells(labels), self.cells.count, labels.weight)[0].cpu()
+
+    def counts(self, table: Tensor) -> tuple[Tensor, ...]:
+        """Each rate's numerator, denominator, and denominator under perfect decisions: `[..., rates]`."""
+        flat = table.cpu().reshape(-1, self.matrix.shape[1])
+        return torch.sparse.mm(self.matrix, flat.T).T.reshape(*table.shape[:-2], 3, -1).unbind(-2)
+
+    def terms(self, table: Tensor, whole: Tensor | None = None) -> Tensor:
+        """With `whole`, the share that the rows in `table` add to the terms of that larger table."""
+        above, below, scale = self.counts(table)
+        rows = table[..., -1].sum(-1, keepdim=True).cpu()
+        if whole is not None:
+            scale = self.counts(whole)[2]
+        return torch.cat(
+            [above / scale, below / scale, rows / (rows if whole is None else whole[:, -1].sum())], -1
+        )
+
+    def costs(self, weights: Tensor, row_counts: Tensor) -> Tensor:
+        """What one row adds to `weights` · terms, times the number of rows: `[cells, events + 1]`."""
+        scale = self.counts(row_counts)[2]
+        per_count = torch.cat([weights[:-1] / scale.repeat(2), torch.zeros_like(scale)])
+        costs = (
+            torch.sparse.mm(self._transposed, per_count[:, None]).view_as(row_counts)
+            * row_counts[:, -1].sum()
+        )
+        costs[:, -1] += weights[-1]
+        return costs
+
+    def values(self, terms: Tensor) -> Tensor:
+        """The rates `[..., rates]`."""
+        return terms[..., : len(self.rates)] / terms[..., len(self.rates) : -1]
+
+    def excess(self, terms: Tensor) -> Tensor:
+        """By how much each form of `limits` is exceeded, in the units of its rates."""
+        return self.limits(self._plain(terms))
+
+    def loss(self, terms: Tensor) -> Tensor:
+        """The objective, with its sign set so that lower is better."""
+        if isinstance(mean := self.problem.objective, ClassMean):
+            return -MEANS[mean.name](self.values(terms)[..., self.class_rates])
+        return _largest(self.goal(terms))
+
+    def violation(self, terms: Tensor) -> Tensor:
+        """The largest excess; zero for a problem without constraints."""
+        if not len(self.limits):
+            return terms.new_zeros(terms.shape[:-1])
+        return _rounded(_largest(self.excess(terms)[..., self.stated]))
+
+    def figures(self, terms: Tensor) -> Figures:
+        rates = self.values(terms)
+        excess = self.excess(terms)
+        worst = torch.full((len(self.problem.constraints),), -torch.inf, dtype=torch.float64)
+        worst = worst.scatter_reduce(
+            0, self.owner[self.stated], excess[self.stated].nan_to_num(-torch.inf, neginf=-torch.inf), "amax"
+        )
+        gaps = (rates[self._pairs[:, 0]] - rates[self._pairs[:, 1]]).abs()
+        return Figures(
+            objective=self.loss(terms).item() * (-1 if self.problem.maximize else 1),
+            violation=self.violation(terms).item(),
+            disparity=_largest(gaps).item() if len(gaps) else torch.nan,
+            excess=_rounded(torch.where(worst.isinf(), torch.nan, worst)),
+            rates=rates,
+        )
+
+    def require_rows(self, row_counts: Tensor, rows: str = "training") -> None:
+        for rate, scale in zip(self.rates, self.counts(row_counts)[2].tolist(), strict=True):
+            if scale == 0:
+                where = " and ".join(f"{name}={spell(value)}" for name, value in rate.where)
+                raise DerandError(
+                    f"{rate} is undefined: the {rows} rows{f' with {where}' if where else ''} include no "
+                    f"{rate.definition.needs}. Merge that group (for a table, raise dataset.min_group_size), "
+                    "leave it out, or use a rate that it has."
+                )
+
+    def _plain(self, terms: Tensor) -> Tensor:
+        """Terms whose denominators are one. A ratio of no accepted rows counts as missed, not as unknown."""
+        rates = self.values(terms)
+        below = terms[..., len(self.rates) : -1]
+        rates = torch.where(self._ratio & (below <= 0), 0.0, rates)
+        return torch.cat([rates, terms.new_ones(*terms.shape[:-1], len(self.rates) + 1)], -1)
+
+
+def _largest(values: Tensor) -> Tensor:
+    largest = torch.where(values.isnan(), -torch.inf, values).amax(-1)
+    return torch.where(largest.isinf(), torch.nan, largest)
+
+
+def _rounded(excess: Tensor) -> Tensor:
+    return torch.where((excess > 0) & (excess < _ROUNDING), 0.0, excess)

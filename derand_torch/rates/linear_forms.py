@@ -1,0 +1,119 @@
+"""Expands a rate expression into linear forms, of which it is the largest."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations, product
+
+import torch
+from torch import Tensor
+
+from derand_torch.errors import DerandError
+from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value, restricted
+
+MAX_FORMS = 400_000
+_MAX_WEIGHTS = 2_000_000
+
+LinearForm = tuple[dict[int, float], float]  # weights by the index of a rate, and a constant
+
+
+class Expander:
+    """Numbers the basic rates that it meets, in `index`."""
+
+    def __init__(self, groups: Mapping[str, Sequence[Value]], classes: Sequence[Value]) -> None:
+        self.groups = groups
+        self.classes = classes
+        self.index: dict[Basic, int] = {}
+
+    def number(self, rate: Basic) -> int:
+        return self.index.setdefault(rate, len(self.index))
+
+    def check_size(self, rates: Iterable[Rate]) -> None:
+        """Refuse before expanding: each abs() in a sum doubles its forms."""
+        sizes = [(self._size(rate), 1 + sum(1 for _ in rate.leaves())) for rate in rates]
+        forms = sum(size for size, _ in sizes)
+        widest = max((width for _, width in sizes[1:]), default=1)
+        if forms > MAX_FORMS or max(forms * widest, math.prod(sizes[0])) > _MAX_WEIGHTS:
+            raise DerandError(
+                f"The problem expands to more than {MAX_FORMS:,} inequalities or {_MAX_WEIGHTS:,} terms. "
+                "Use fewer groups, or fewer abs() in one sum."
+            )
+
+    def expand(self, rate: Rate, weight: float = 1.0) -> list[LinearForm]:
+        if isinstance(rate, Basic):
+            return [({self.number(rate): weight}, 0.0)]
+        if isinstance(rate, Sum):
+            return self._sum(rate, weight)
+        if not isinstance(rate, Abs | Gap):
+            raise DerandError(f"{rate} can be the whole objective, but not part of a formula or constraint.")
+        if weight < 0:
+            raise DerandError(f"{rate} can be bounded from above or minimised, but not pushed up.")
+        if isinstance(rate, Abs):
+            return self.expand(rate.inner, weight) + self.expand(rate.inner, -weight)
+        return self._gap(rate, weight)
+
+    def _size(self, rate: Rate) -> int:
+        if isinstance(rate, Sum):
+            return math.prod(self._size(term) for _, term in rate.terms)
+        if isinstance(rate, Gap):
+            return len(self._labels(rate.rate)) * math.perm(len(self.groups[rate.by]), 2)
+        return 2 * self._size(rate.inner) if isinstance(rate, Abs) else 1
+
+    def _labels(self, rate: Basic) -> Sequence[Value | None]:
+        """The classes that a gap in `rate` covers."""
+        every_class = rate.definition.per_class and rate.label is None and len(self.classes) > 2
+        return self.classes if every_class else [rate.label]
+
+    def _sum(self, rate: Sum, weight: float) -> list[LinearForm]:
+        forms: list[LinearForm] = [({}, weight * rate.constant)]
+        for factor, term in rate.terms:
+            options = self.expand(term, weight * factor)
+            forms = [
+                (a | {i: a.get(i, 0.0) + w for i, w in b.items()}, p + q)
+                for (a, p), (b, q) in product(forms, options)
+            ]
+        return forms
+
+    def _gap(self, gap: Gap, weight: float) -> list[LinearForm]:
+        groups = self.groups[gap.by]
+        rate = gap.rate
+        if len(groups) < 2:
+            raise DerandError(f"{gap} compares groups, but the column {gap.by!r} holds only one.")
+        forms: list[LinearForm] = []
+        for label in self._labels(rate):
+            numbers = [self.number(restricted(replace(rate, label=label), {gap.by: g})) for g in groups]
+            forms += [({a: weight * gap.factor, b: -weight}, 0.0) for a, b in permutations(numbers, 2)]
+        return forms
+
+
+@dataclass(frozen=True)
+class LinearForms:
+    """Sparse rows over a vector of terms: form i is Σ_t `weight[i, t]` · terms[`index[i, t]`]."""
+
+    index: Tensor
+    weight: Tensor
+
+    @staticmethod
+    def of(rows: Sequence[dict[int, float]]) -> "LinearForms":
+        width = max(map(len, rows), default=1)
+        index = [[*row, *[-1] * (width - len(row))] for row in rows]
+        weight = [[*row.values(), *[0.0] * (width - len(row))] for row in rows]
+        return LinearForms(
+            torch.tensor(index, dtype=torch.long).view(-1, width),
+            torch.tensor(weight, dtype=torch.float64).view(-1, width),
+        )
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: Tensor | slice) -> "LinearForms":
+        return LinearForms(self.index[rows], self.weight[rows])
+
+    def __call__(self, terms: Tensor) -> Tensor:
+        """`[..., terms]` to `[..., forms]`."""
+        return (terms[..., self.index] * self.weight).sum(-1)
+
+    def combine(self, multipliers: Tensor, terms: int) -> Tensor:
+        """The weight `[terms]` of each term in Σ multiplier · piece."""
+        weights = (self.weight * multipliers[:, None]).flatten()
+        return weights.new_zeros(terms).index_add_(0, self.index.flatten() % terms, weights)

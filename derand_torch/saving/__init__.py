@@ -1,0 +1,1 @@
+"""The folder format, ONNX, and the MLflow model."""

@@ -1,0 +1,71 @@
+"""Saving and loading a deterministic model, without pickle."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from derand_torch import __version__
+from derand_torch.encoding.schema import Schema
+from derand_torch.errors import DerandError
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.kernels.saved_module import SavedModule
+from derand_torch.rates.problem import Problem, from_json, to_json
+from derand_torch.saving import folder
+from derand_torch.saving.model import Model
+
+__all__ = ["Model", "load", "save"]
+
+
+def save(
+    model: Deterministic | Model,
+    path: str | Path,
+    *,
+    schema: Schema | None = None,
+    problem: Problem | None = None,
+    strategy: Any = None,
+) -> None:
+    """Write a strategy's module, or a loaded model, as the new folder `path`.
+
+    Args:
+        schema: How raw rows are encoded. Without it the model takes numbers.
+        problem: The constraints that an audit holds the model to.
+        strategy: The strategy that made the model, or its name.
+    """
+    if isinstance(model, Deterministic):
+        model = Model(model)
+    if not isinstance(model, Model):
+        raise DerandError(
+            f"A {type(model).__name__} cannot be saved. Pass one of Derandomize's models, or a loaded one."
+        )
+    schema = schema or model.schema
+    problem = problem or model.problem
+    content = {
+        "written_by": __version__,
+        "strategy": getattr(strategy, "name", strategy) or model.strategy,
+        "origin": model.module.origin,
+        "problem": problem and to_json(problem),
+        "schema": schema and schema.to_json(),
+        "module": model.module,
+    }
+    parts = [part for part in model.module.modules() if isinstance(part, SavedModule)]
+    versions = [part.format_version for part in parts] + ([schema.format_version] if schema else [])
+    folder.write(path, content, version=max(versions))
+
+
+def load(path: str | Path, network: nn.Module | None = None) -> Model:
+    """Read a saved model. No code from the folder runs.
+
+    Args:
+        network: If the members have an architecture of your own, an instance of your module or of the
+            network inside it. Its weights do not matter, and it is left as it is.
+    """
+    content = folder.read(path, network)
+    if not (isinstance(content, dict) and isinstance(module := content.get("module"), Deterministic)):
+        raise DerandError(f"{path} holds no deterministic model. Give a folder such as run/models/varbin.")
+    module.origin = content["origin"]
+    schema = content["schema"]
+    problem = content["problem"]
+    return Model(
+        module, schema and Schema.from_json(schema), problem and from_json(problem), content["strategy"]
+    )

@@ -1,0 +1,1 @@
+"""A file becomes typed columns, and a table becomes a file."""

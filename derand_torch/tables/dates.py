@@ -1,0 +1,90 @@
+"""Dates in their common spellings, as days since 1970."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from derand_torch.errors import DerandError
+from derand_torch.tables.options import option
+from derand_torch.tables.text import MISSING, PLACEHOLDERS, cell, distinct, is_temporal, matches, to_arrow
+from derand_torch.tables.values import Parsed, per_row
+
+SPREADSHEET_1970 = 25_569  # spreadsheets count days from the end of 1899
+_TIME = r"(?:,?[ T]+\d{1,2}:\d{2}.*)?"
+_YEAR_FIRST = rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|(?:19|20)\d{{6}}"
+_YEAR_LAST = rf"(?P<a>\d{{1,2}})(?P<mark>[-/.]) ?(?P<b>\d{{1,2}})[-/.] ?(?P<rest>(?:\d{{4}}|\d{{2}}){_TIME})"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+_WORDED = rf"(?:[A-Za-z]+,? )?(?:{_DAY}[- /]?{_MONTH}|{_MONTH}[- /]{_DAY}),?[- /]?(?:\d{{4}}|\d{{2}}){_TIME}"
+
+
+def date_orders(texts: pa.Array) -> set[bool]:
+    """The values of `day_first` that some of the texts cannot be read without."""
+    _, first, second, _ = _year_last(texts)
+    alone = {True: (first > 12) & (second <= 12), False: (second > 12) & (first <= 12)}
+    return {day_first for day_first, where in alone.items() if where.any()}
+
+
+def date_order(column: pd.Series) -> bool | None:
+    """Whether the day comes first, if the column or its file shows it."""
+    own = date_orders(distinct(column)[1]) if pd.api.types.is_string_dtype(column.dtype) else set()
+    return own.pop() if len(own) == 1 else column.attrs.get("day_first")
+
+
+def parse_dates(column: pd.Series, trained_order: bool | None = None, trained: bool = False) -> Parsed:
+    """`trained_order` settles `01/02/2024` where the file does not.
+
+    Only in a column `trained` as dates is a number such as 45316 a spreadsheet's date.
+    """
+    if is_temporal(array := to_arrow(column)):
+        return _days(pd.to_datetime(array.to_pandas(), utc=True)), np.zeros(len(column), bool)
+    codes, texts = distinct(column, MISSING + PLACEHOLDERS)
+    where, first, second, dotted = _year_last(texts)
+    day_first = first > 12
+    ambiguous = (first <= 12) & (second <= 12) & (first != second)
+    if ambiguous.any():
+        own = date_orders(texts)
+        # Dots go with the day first wherever they are used.
+        hints = (column.attrs.get("day_first"), dotted.all() or None, trained_order, *own)
+        order = next((bool(hint) for hint in hints if hint is not None), None)
+        if order is None or (own - {order} and not column.attrs.get("day_first_stated")):
+            raise DerandError(
+                f"{cell(column, np.isin(codes, np.flatnonzero(where)[ambiguous]))}, where the day or the "
+                f"month could come first. Set {option('day_first')} to true or false."
+            )
+        day_first |= ambiguous & order
+
+    spelled = texts.to_numpy(zero_copy_only=False)
+    month_first = [
+        pc.replace_substring_regex(texts.filter(where), f"^{_YEAR_LAST}$", layout).to_pylist()
+        for layout in (r"\3/\1/\4", r"\1/\3/\4")
+    ]
+    spelled[where] = np.where(day_first, *month_first)
+    days = np.full(len(texts), np.nan)
+    if trained:
+        serial = matches(texts, r"\d{5}(?:\.\d+)?")
+        days[serial] = spelled[serial].astype(float) - SPREADSHEET_1970
+    for layout, candidates in (
+        ("ISO8601", matches(texts, _YEAR_FIRST)),
+        ("mixed", where | matches(texts, f"{_YEAR_FIRST}|{_WORDED}")),
+    ):
+        pending = candidates & np.isnan(days)
+        with warnings.catch_warnings(action="ignore"):  # what pandas cannot read is reported by the caller
+            days[pending] = _days(pd.to_datetime(spelled[pending], format=layout, errors="coerce", utc=True))
+    return per_row(days, codes)
+
+
+def _year_last(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Which texts are like `01/02/2024`; and of those, both leading numbers and whether dots part them."""
+    where = matches(texts, _YEAR_LAST)
+    parts = pc.extract_regex(texts.filter(where), f"^{_YEAR_LAST}$")
+    first, second = (parts.field(name).cast(pa.int64()).to_numpy() for name in "ab")
+    return where, first, second, matches(parts.field("mark"), r"\.")
+
+
+def _days(moments: pd.Series | pd.DatetimeIndex) -> np.ndarray:
+    naive = pd.DatetimeIndex(moments).tz_localize(None).to_numpy().astype("datetime64[ms]")
+    return (naive - np.datetime64(0, "ms")) / np.timedelta64(1, "D")

@@ -1,0 +1,114 @@
+"""Raw cells of any type as text, and column names as people type them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from derand_torch.errors import DerandError, nearest
+
+MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n")
+# These can be real categories, so they mean "missing" only among numbers, booleans and dates.
+PLACEHOLDERS = ("none", "-", "--", "–", "—", ".", "..", "n.a.", "missing", "unknown")
+_TYPOGRAPHY = str.maketrans("‘’“”–—", "''\"\"--", "\u200b\ufeff")
+
+
+def tidy(text: object) -> str:
+    return " ".join(unicodedata.normalize("NFC", str(text)).split())
+
+
+def fold(text: object) -> str:
+    """What two spellings of one name or label have in common.
+
+    >>> fold("  New   YORK ")
+    'new york'
+    """
+    return tidy(str(text).translate(_TYPOGRAPHY)).casefold()
+
+
+def fold_name(name: object) -> str:
+    """Like `fold`, for headers, where `hours-per-week` and `Hours per week` are one name."""
+    return fold(re.sub("[-_.]", " ", str(name)))
+
+
+def find_columns(names: Iterable[str], columns: Iterable[object]) -> list:
+    """The column that each name refers to."""
+    names = list(names)
+    columns = list(columns)
+    by_name: dict[str, list] = {}
+    for column in columns:
+        by_name.setdefault(fold_name(column), []).append(column)
+    if absent := [name for name in names if fold_name(name) not in by_name]:
+        listed = ", ".join(map(repr, absent[:8])) + (f" and {len(absent) - 8} more" if absent[8:] else "")
+        wanted = set(map(fold_name, names))
+        spare = [column for column in columns if fold_name(column) not in wanted]
+        raise DerandError(f"The table has no column {listed}. {nearest(absent[0], spare) or 'Add it.'}")
+    found = []
+    for name in names:
+        alike = by_name[fold_name(name)]
+        exact = [column for column in alike if tidy(column) == tidy(name)] or alike
+        if len(exact) > 1:
+            raise DerandError(f"The table has {len(exact)} columns named {name!r}. Rename all but one.")
+        found.append(exact[0])
+    return found
+
+
+def column_of(frame: pd.DataFrame, name: str) -> pd.Series:
+    return frame[find_columns([name], frame.columns)[0]]
+
+
+def to_arrow(column: pd.Series) -> pa.Array:
+    try:
+        array = pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # Python objects of mixed types
+        array = pa.array(
+            [None if gap else str(cell) for cell, gap in zip(column, column.isna(), strict=True)]
+        )
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def is_temporal(array: pa.Array) -> bool:
+    return bool(pa.types.is_timestamp(array.type) or pa.types.is_date(array.type))
+
+
+def distinct(column: pd.Series, missing: tuple[str, ...] = MISSING) -> tuple[np.ndarray, pa.Array]:
+    """Each row's code (-1 where missing), and the trimmed text of each code.
+
+    Parsing the distinct values alone is what keeps columns of text fast.
+    """
+    array = to_arrow(column)
+    try:
+        encoded = (array.cast(pa.string()) if pa.types.is_null(array.type) else array).dictionary_encode()
+        texts = pc.utf8_trim_whitespace(encoded.dictionary.cast(pa.string()))
+    except pa.ArrowException as error:
+        raise DerandError(
+            f"Column {column.name!r} holds {array.type} values, which cannot be encoded. "
+            "Convert it to numbers or text, or list it in dataset.drop."
+        ) from error
+    present = ~flags(pc.is_in(pc.utf8_lower(texts), pa.array(missing)))
+    codes = np.append(np.where(present, present.cumsum() - 1, -1), -1)
+    return codes[encoded.indices.fill_null(-1).to_numpy()], texts.filter(present)
+
+
+def flags(mask: pa.Array) -> np.ndarray:
+    return mask.to_numpy(zero_copy_only=False)
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return flags(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
+
+
+def cell(column: pd.Series, where: np.ndarray) -> str:
+    """The start of a message about the first of the cells marked in `where`."""
+    first = int(where.argmax())
+    others = int(where.sum()) - 1
+    value = column.iloc[first]
+    shown = "no value" if pd.isna(value) or not str(value) else repr(str(value)[:60])
+    more = f", the first of {others + 1:,} such rows" if others else ""
+    return f"Column {column.name!r} has {shown} in row {column.index[first]} (counted from 0){more}"
