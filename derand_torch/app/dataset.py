@@ -7,6 +7,7 @@ from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source
 from derand_torch.encoding.prepare import Dataset, prepare
 from derand_torch.encoding.source import table_source
+from derand_torch.encoding.splitting import SHARES
 from derand_torch.errors import DerandError
 from derand_torch.tables.options import ReadOptions
 
@@ -24,6 +25,16 @@ def build_dataset(config: Config, task: Task) -> Dataset:
         source = named_source(node["name"], regression=task.is_regression(), groups=node["groups"])
     if node["protected"] is not None:
         source = replace(source, protected=str(node["protected"]))
+    split = node.get("split")
+    if split is not None:
+        source = replace(source, split=None if isinstance(split, list) else str(split))
+    boosted = config["model"].get("name") == "boosted"
+    source = replace(
+        source,
+        weight=_name(node.get("weight")),
+        score=_name(config["model"].get("score")),
+        buckets=not boosted,
+    )
     columns, references = task.columns()
     dataset = prepare(
         source,
@@ -33,7 +44,9 @@ def build_dataset(config: Config, task: Task) -> Dataset:
         references=references,
         use_groups=node["use_groups"] or config["model"].get("by_group", False),
         min_group_size=node["min_group_size"],
-        key=node.get("key"),
+        key=_name(node.get("key")),
+        fractions=split if isinstance(split, list) else SHARES,
+        merge_validation=boosted,
     )
     if (dataset.schema.kind == "regression") != task.is_regression():
         raise DerandError(
@@ -42,3 +55,8 @@ def build_dataset(config: Config, task: Task) -> Dataset:
             "task.objective='squared_error()'. For classes set dataset.kind=multiclass."
         )
     return dataset
+
+
+def _name(value: object) -> str | None:
+    """A column's name, which YAML may have read as a number."""
+    return None if value is None else str(value)

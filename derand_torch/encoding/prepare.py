@@ -18,13 +18,22 @@ from derand_torch.encoding.derived import label_column
 from derand_torch.encoding.roles import assign_roles, fit_attributes, fit_features
 from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.encoding.source import Source, as_names
-from derand_torch.encoding.summary import check_labels, summarise
+from derand_torch.encoding.splitting import (
+    SHARES,
+    SPLITS,
+    Parts,
+    shared_keys,
+    split_at_random,
+    split_by_column,
+    without_validation,
+)
+from derand_torch.encoding.summary import check_labels, check_weights, summarise
 from derand_torch.encoding.target import fit_target
 from derand_torch.errors import DerandError, nearest
-from derand_torch.tables.text import column_of
-from derand_torch.tables.values import look_up, to_keys, to_levels
+from derand_torch.tables.values import to_keys
 
-SPLITS = ("train", "val", "test")
+__all__ = ["SPLITS", "Dataset", "Split", "prepare"]
+
 SAMPLE_CELLS = 20_000_000  # encodings are fitted on the training rows of a sample this large
 MEMORY_BYTES = 2**30  # a larger feature matrix lives in a file
 BLOCK_CELLS = 2**23  # features encoded at a time
@@ -33,21 +42,23 @@ BLOCK_CELLS = 2**23  # features encoded at a time
 @dataclass
 class Split:
     x: Tensor  # [rows, d] float32
-    y: Tensor  # class indices, or float32 in [0, 1]
+    y: Tensor  # class indices, or float32 on a scale where the training rows span [0, 1]
     attributes: dict[str, Tensor]
     key: Tensor | None
     rows: Tensor  # data rows of the input file, from 0
+    weight: Tensor | None = None  # float64
 
 
 @dataclass
 class Dataset:
     name: str
-    splits: dict[str, Split]
+    splits: dict[str, Split]  # train, val if it has rows, and test
     schema: Schema
     summary: list[tuple[str, str, str]]  # column, role, what was understood
     notes: list[str]
     digest: str
     protected: str | None
+    score: str | None = None  # the feature that holds the user's own score
 
 
 def prepare(
@@ -60,13 +71,15 @@ def prepare(
     use_groups: bool = False,
     min_group_size: int | None = None,
     key: str | None = None,
-    fractions: Sequence[float] = (4 / 9, 2 / 9, 1 / 3),
+    fractions: Sequence[float] = SHARES,
+    merge_validation: bool = False,
     scratch: Path | None = None,
 ) -> Dataset:
-    """Split a source at random by `seed`, fit its encoding on the training rows, and encode every row.
+    """Split a source, fit its encoding on the training rows, and encode every row.
 
     `columns` become attributes under their names, and so do `references`, which hold earlier decisions.
     `min_group_size` defaults to 50 rows, or a twentieth of a table that has under 1,000.
+    `merge_validation` trains on the validation rows too, and leaves the test rows as they are.
     """
     if use_groups and not source.groups:
         raise DerandError("dataset.use_groups needs group columns. Set dataset.groups=[column].")
@@ -75,7 +88,13 @@ def prepare(
     first = next(chunks)
     roles = assign_roles(source, list(first.columns), as_names(columns), references, key)
     labels, sample, sampled = _survey(chain([first], chunks), roles.label_columns)
-    parts = _split(source, labels, seed, fractions)
+    keys = to_keys(labels[roles.key]) if roles.key else None
+    if roles.split:
+        parts = split_by_column(labels[roles.split])
+    else:
+        parts = split_at_random(len(labels), keys, fractions, seed)
+    if merge_validation:
+        parts = without_validation(parts)
 
     in_train = np.isin(sampled, parts["train"], kind="table")
     train = sample[in_train]
@@ -88,8 +107,24 @@ def prepare(
         )
     attributes, notes = fit_attributes(roles, labels, derived, min_group_size)
     schema = Schema(
-        target, [], attributes, references, derived, use_groups, roles.key, list(source.headerless)
+        target,
+        [],
+        attributes,
+        references,
+        derived,
+        use_groups,
+        roles.key,
+        list(source.headerless),
+        roles.weight,
     )
+    if keys is not None and (shared := shared_keys(keys, parts)):
+        notes.append(
+            f"{shared:,} values of the key {roles.key!r} have rows in several splits of {roles.split!r}, "
+            "so held-out figures may be too good. Give all rows of a key one split."
+        )
+    weights = schema.weights(labels)
+    if weights is not None:
+        check_weights(labels[roles.weight], weights, parts)
     protected = _protected(schema, source.protected)
     y, codes = schema.labelled(labels)
     notes += check_labels(schema, y[parts["train"]], codes[GROUP][parts["train"]] if roles.groups else None)
@@ -98,8 +133,8 @@ def prepare(
         doubts.append("No column is left as a feature.")
 
     whole = len(sample) == len(labels)
-    x, keys, digest = _encode(schema, [sample] if whole else source.chunks(), parts, scratch)
-    for values in (y, *codes.values()):
+    x, digest = _encode(schema, [sample] if whole else source.chunks(), keys, parts, scratch)
+    for values in (y, *codes.values(), *([] if weights is None else [weights])):
         digest.update(values.numpy().data)
     digest.update(json.dumps([schema.kind, schema.levels]).encode())
     rows = labels.index.to_numpy(np.int64)
@@ -110,11 +145,14 @@ def prepare(
             {attribute: values[part] for attribute, values in codes.items()},
             None if keys is None else torch.from_numpy(keys[part]),
             torch.from_numpy(rows[part]),
+            None if weights is None else weights[part],
         )
         for name, part in parts.items()
     }
     summary = summarise(schema, roles, left_out, list(first.columns))
-    return Dataset(source.name, splits, schema, summary, notes + doubts, digest.hexdigest()[:32], protected)
+    return Dataset(
+        source.name, splits, schema, summary, notes + doubts, digest.hexdigest()[:32], protected, roles.score
+    )
 
 
 def _survey(
@@ -143,45 +181,20 @@ def _survey(
     return pd.concat(labels), pd.concat(frames), np.concatenate(positions)
 
 
-def _split(
-    source: Source, labels: pd.DataFrame, seed: int, fractions: Sequence[float]
-) -> dict[str, np.ndarray]:
-    """The positions of each split's rows, ascending."""
-    if len(fractions) != 3 or min(fractions) <= 0 or not np.isclose(sum(fractions), 1):
-        raise DerandError(
-            f"The split fractions {list(fractions)} must be three positive numbers that sum to 1."
-        )
-    if source.split:
-        names = {name: index for index, name in enumerate(SPLITS)}
-        assigned = look_up(to_levels(column_of(labels, source.split)), names)
-        if (assigned < 0).any():
-            raise DerandError(
-                f"Column {source.split!r} may hold only {', '.join(SPLITS)}. Correct the others."
-            )
-    else:
-        ends = np.round(np.cumsum(fractions[:2]) * len(labels))
-        assigned = np.searchsorted(
-            ends, np.random.default_rng(seed % 2**64).permutation(len(labels)), "right"
-        )
-    parts = {name: np.flatnonzero(assigned == index) for index, name in enumerate(SPLITS)}
-    if empty := [name for name, part in parts.items() if not len(part)]:
-        raise DerandError(
-            f"{source.name} has {len(labels)} rows, which leaves none for {empty[0]}. Add more rows."
-        )
-    return parts
-
-
 def _encode(
-    schema: Schema, chunks: Iterable[pd.DataFrame], parts: dict[str, np.ndarray], scratch: Path | None
-) -> tuple[dict[str, np.ndarray], np.ndarray | None, "hashlib._Hash"]:
-    """Each split's features, every row's key, and a hash of both and of the split."""
+    schema: Schema,
+    chunks: Iterable[pd.DataFrame],
+    keys: np.ndarray | None,
+    parts: Parts,
+    scratch: Path | None,
+) -> tuple[dict[str, np.ndarray], "hashlib._Hash"]:
+    """Each split's features, and a hash of them, the keys and the split."""
     width = len(schema.feature_names)
     count = sum(map(len, parts.values()))
     ends = np.cumsum([len(part) for part in parts.values()])
     slots = np.empty(count, np.int64)
     slots[np.concatenate(list(parts.values()))] = np.arange(count)
     x = _allocate(count, width, scratch)
-    keys = np.empty(count if schema.key else 0, np.int64)
     done = 0
     digest = hashlib.sha256()
     step = max(1, BLOCK_CELLS // width)
@@ -194,13 +207,11 @@ def _encode(
                 raise changed
             x[slots[where]] = features = schema.feature_matrix(block)[0]
             digest.update(features.data)
-            if schema.key:
-                keys[where] = to_keys(block[schema.key])
     if done < count:
         raise changed
-    for values in (keys, slots, ends):
+    for values in (slots, ends) if keys is None else (keys, slots, ends):
         digest.update(values.data)
-    return dict(zip(parts, np.split(x, ends[:-1]), strict=True)), keys if schema.key else None, digest
+    return dict(zip(parts, np.split(x, ends[:-1]), strict=True)), digest
 
 
 def _allocate(rows: int, width: int, scratch: Path | None) -> np.ndarray:

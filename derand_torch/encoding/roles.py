@@ -8,7 +8,7 @@ import pandas as pd
 
 from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute, fit_attribute
 from derand_torch.encoding.derived import Derived, label_column
-from derand_torch.encoding.features import Feature
+from derand_torch.encoding.features import Buckets, Feature, Scalar
 from derand_torch.encoding.inference import infer_feature, suspicion
 from derand_torch.encoding.schema import GROUP
 from derand_torch.encoding.source import Source
@@ -26,9 +26,12 @@ class Roles:
     groups: list[str]
     slices: dict[str, str]  # the name in a constraint to the column it means
     key: str | None
+    split: str | None
+    weight: str | None
+    score: str | None
     derived: dict[str, Derived]
     taken: dict[str, str]  # raw column to role, for all that are not features
-    label_columns: list[str]  # the raw columns behind the target, attributes and split
+    label_columns: list[str]  # the raw columns behind the target, attributes, key, split and weight
 
 
 def assign_roles(
@@ -50,6 +53,8 @@ def assign_roles(
         "reference": references,
         "key": [key] if key else [],
         "split": [source.split] if source.split else [],
+        "weight": [source.weight] if source.weight else [],
+        "score": [source.score] if source.score else [],
         "dropped": source.drop,
     }
     found = {role: list(dict.fromkeys(find_columns(names, known))) for role, names in named.items()}
@@ -62,17 +67,19 @@ def assign_roles(
                 raise DerandError(
                     f"Column {name!r} is the target, so it cannot also be used as {role}. Choose another."
                 )
-    used = [*found["target"], *found["group"], *found["reference"], *found["split"], *slices.values()]
+    used = [name for role, names in found.items() if role not in ("score", "dropped") for name in names]
+    used += slices.values()
     derived = {name: source.derived[name] for name in used if name in source.derived}
     label_columns = list(dict.fromkeys(map(raw, used)))
+    single = {role: next(iter(found[role]), None) for role in ("key", "split", "weight", "score")}
     return Roles(
         found["target"][0],
         found["group"],
         slices,
-        next(iter(found["key"]), None),
-        derived,
-        taken,
-        label_columns,
+        **single,
+        derived=derived,
+        taken=taken,
+        label_columns=label_columns,
     )
 
 
@@ -105,15 +112,17 @@ def fit_features(
     source: Source, roles: Roles, train: pd.DataFrame, y: np.ndarray
 ) -> tuple[list[Feature], dict[str, str], list[str]]:
     """The features fitted on training rows, the reason for each column left out, and warnings."""
-    features: list[Feature] = []
-    left_out = {}
+    features: list[Feature] = [Scalar.fit(train[roles.score])] if roles.score else []
+    left_out: dict[str, str] = {}
     notes = []
     if source.features is not None:
         for name, fit in zip(
             find_columns(source.features, train.columns), source.features.values(), strict=True
         ):
             if name not in roles.taken:
-                features.append(fit(train[name]))
+                fitted = fit(train[name])
+                stays = source.buckets or not isinstance(fitted, Buckets)
+                features.append(fitted if stays else Scalar.fit(train[name]))
         return features, {}, []
     # In order of name, so that moving a column changes nothing.
     candidates = sorted((name for name in train.columns if name not in roles.taken), key=fold_name)

@@ -18,10 +18,12 @@ from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
-from derand_torch.tables.text import column_of, find_columns
-from derand_torch.tables.values import to_keys
+from derand_torch.tables.text import cell, column_of, find_columns, fold_name
+from derand_torch.tables.values import finite, parse_numbers, to_keys
 
 GROUP = "group"
+# Format 1 has no such fields, so each is written only where it is in use.
+_FORMAT_2_FIELDS = ("weight",)
 
 
 @dataclass
@@ -34,11 +36,13 @@ class Schema:
     use_groups: bool = False
     key: str | None = None
     headerless: list[str] = field(default_factory=list)  # the columns of a publisher's file with no header
+    weight: str | None = None
 
     @property
     def format_version(self) -> int:
         """The oldest saved format that can hold this schema."""
-        return 1
+        parts = [self, self.target, *self.features, *self.attributes.values()]
+        return 2 if any(getattr(part, name, None) for part in parts for name in _FORMAT_2_FIELDS) else 1
 
     @property
     def kind(self) -> str:
@@ -100,6 +104,18 @@ class Schema:
     def keys(self, frame: pd.DataFrame) -> Tensor | None:
         return torch.from_numpy(to_keys(column_of(frame, self.key))) if self.key else None
 
+    def weights(self, frame: pd.DataFrame) -> Tensor | None:
+        """Each row's float64 weight, if the model was trained with weights and the frame has them."""
+        if not self.weight or fold_name(self.weight) not in map(fold_name, frame.columns):
+            return None
+        column = column_of(frame, self.weight)
+        weights = finite(column, parse_numbers(column), "number")
+        if (wrong := np.isnan(weights) | (weights < 0)).any():
+            raise DerandError(f"{cell(column, wrong)}, but a weight is a number of 0 or more. Correct it.")
+        if len(weights) and not weights.any():
+            raise DerandError(f"{cell(column, weights == 0)}, and no weight is above 0. Correct the weights.")
+        return torch.tensor(weights)
+
     def feature_matrix(self, frame: pd.DataFrame) -> tuple[np.ndarray, dict[str, int]]:
         """The features, and for each column how many cells held something that training did not see."""
         if not isinstance(frame, pd.DataFrame):
@@ -133,8 +149,8 @@ class Schema:
         return self.target.decode(decisions.detach().cpu().numpy())
 
     def to_json(self) -> dict[str, Any]:
-        features = [{"encoding": type(feature).__name__, **asdict(feature)} for feature in self.features]
-        return asdict(self) | {"features": features}
+        features = [{"encoding": type(feature).__name__, **_fields(feature)} for feature in self.features]
+        return _fields(self) | {"features": features}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -170,6 +186,13 @@ class Schema:
                 f"training, and the model needs groups. {nearest(names[rows[first]], self.levels[GROUP])}"
             )
         return codes
+
+
+def _fields(part: Any) -> dict[str, Any]:
+    def in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in fields if value or name not in _FORMAT_2_FIELDS}
+
+    return asdict(part, dict_factory=in_use)
 
 
 def warn_of_unseen(unseen: Mapping[str, int]) -> None:

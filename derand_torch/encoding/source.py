@@ -29,6 +29,9 @@ class Source:
     protected: str | None = None
     kind: str | None = None
     split: str | None = None  # a column that says train, val or test
+    weight: str | None = None
+    score: str | None = None  # a column that is a numeric feature, whatever it looks like
+    buckets: bool = True  # False leaves the numbers that `features` would cut into buckets as they are
     features: dict[str, Fit] | None = None  # the only features and their encodings; None infers both
     derived: dict[str, Derived] = field(default_factory=dict)
     headerless: Sequence[str] = ()

@@ -1,10 +1,12 @@
 """What the user is told about a prepared table."""
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from derand_torch.encoding.roles import Roles
 from derand_torch.encoding.schema import GROUP, Schema
+from derand_torch.encoding.splitting import Parts
 from derand_torch.errors import DerandError
 
 
@@ -35,6 +37,15 @@ def check_labels(schema: Schema, y: Tensor, group: Tensor | None) -> list[str]:
     return notes
 
 
+def check_weights(column: pd.Series, weights: Tensor, parts: Parts) -> None:
+    for name, part in parts.items():
+        if not weights[part].any():
+            raise DerandError(
+                f"Column {column.name!r} is 0 in every {name} row, from row {column.index[part[0]]} "
+                "(counted from 0). Give some of them a weight above 0."
+            )
+
+
 def summarise(
     schema: Schema, roles: Roles, left_out: dict[str, str], header: list[str]
 ) -> list[tuple[str, str, str]]:
@@ -43,7 +54,9 @@ def summarise(
         "target": schema.target.describe(),
         "reference": "earlier decisions",
         "key": "hashed in place of the features",
-        "split": "the publisher's split",
+        "split": "says which rows are for train, val and test",
+        "weight": "how much each row counts",
+        "score": "your own score",
         "dropped": "listed in dataset.drop",
     }
     if roles.groups:
@@ -52,4 +65,6 @@ def summarise(
     lines = {name: (role, understood[role]) for name, role in roles.taken.items()}
     lines |= {name: ("left out", reason) for name, reason in left_out.items()}
     lines |= {feature.column: ("feature", feature.describe()) for feature in schema.features}
+    if roles.score:
+        lines[roles.score] = ("score", f"{understood['score']}: {lines[roles.score][1]}")
     return [(name, *lines[name]) for name in header if name in lines]

@@ -36,7 +36,7 @@ class Target:
         if self.codes:
             return self.class_indices(column).astype(np.float32 if self.kind == "regression" else np.int64)
         scaled = (_quantities(column, (self.low, self.high)) - self.low) / (self.high - self.low)
-        return scaled.clip(0, 1).astype(np.float32)
+        return scaled.astype(np.float32)
 
     def class_indices(self, column: pd.Series) -> np.ndarray:
         levels = to_levels(column)

@@ -26,7 +26,7 @@ FILES = {
     "crime": "communities.data",
     "law_school": "bar_pass_prediction.csv",
 }
-FILES = {"adult": "adult.data.gz", "abalone": "abalone.csv.gz"}
+EMBEDDED_FILES = {"adult": "adult.data.gz", "abalone": "abalone.csv.gz"}
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +36,8 @@ def cache(tmp_path, monkeypatch):
 
 
 def file_of(name):
-    if name in FILES:
-        return EMBEDDED / FILES[name]
+    if name in EMBEDDED_FILES:
+        return EMBEDDED / EMBEDDED_FILES[name]
     return local_file(FILES[name]) or pytest.skip(f"DERAND_DATA_DIR is unset or lacks {FILES[name]}")
 
 
@@ -81,7 +81,7 @@ def test_compas_has_four_race_groups():
 
 
 def test_names_are_found_by_module():
-    assert {*FILES, *EMBEDDED, "wiki_toxicity"} <= set(dataset_names())
+    assert {*FILES, *EMBEDDED_FILES, "wiki_toxicity"} <= set(dataset_names())
     with pytest.raises(DerandError, match="Did you mean 'adult'"):
         named_source("adlut")
 
