@@ -11,6 +11,7 @@ defaults:
 seed: 0  # for the split, training and the hash
 out: null  # the run's folder; by default a new one under outputs/
 overwrite: false  # replace an earlier run in `out`
+fail_on: []  # exit with 3 after writing a run that is any of: unmet, fails, unproven
 cache: true  # reuse a finished training with the same data and settings
 checkpoint_seconds: 30  # the same command resumes a killed run from its last checkpoint
 batch_size: null  # by default all rows, or 1,024 beyond 50,000 training rows

@@ -1,10 +1,14 @@
 """The `derand` command. It imports a command's libraries only once that command runs."""
 
 import argparse
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -21,11 +25,17 @@ COMMANDS = {
 }
 
 
+class Terminated(BaseException):
+    """SIGTERM, raised as Ctrl-C is, so that a command tidies up and says that it did not finish."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    with warnings.catch_warnings():
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack letters of the user's names
+    with warnings.catch_warnings(), _hearing_sigterm():
         if not sys.warnoptions:
             warnings.showwarning = _show_ours
         try:
@@ -39,6 +49,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return 130
+        except Terminated:
+            print("Stopped by SIGTERM before finishing. Run the same command again.", file=sys.stderr)
+            return 143
+
+
+@contextmanager
+def _hearing_sigterm() -> Iterator[None]:
+    def stop(*details: Any) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():  # no other may handle signals
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _dispatch(argv: list[str]) -> int | None:

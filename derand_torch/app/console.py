@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from derand_torch.encoding.prepare import SPLITS, Dataset
+from derand_torch.app.advice import advice_on_a_miss, aims_to_meet
+from derand_torch.encoding.prepare import Dataset
 
 if TYPE_CHECKING:
     from derand_torch.app.outcome import Outcome
@@ -52,8 +53,9 @@ class ProgressBar(L.Callback):
 
 
 def show_dataset(dataset: Dataset, with_columns: bool) -> None:
-    sizes = " / ".join(f"{len(dataset.splits[split].y):,}" for split in SPLITS)
-    say(f"{dataset.name}: {sizes} rows for train / val / test, {dataset.splits['train'].x.shape[1]} features")
+    sizes = " / ".join(f"{len(split.y):,}" for split in dataset.splits.values())
+    features = dataset.splits["train"].x.shape[1]
+    say(f"{dataset.name}: {sizes} rows for {' / '.join(dataset.splits)}, {features} features")
     if with_columns:
         table = Table("column", "role", "read as", box=box.SIMPLE_HEAD, pad_edge=False)
         for row in dataset.summary[:_MOST_COLUMNS]:
@@ -83,17 +85,14 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
         say(f"Warning: {note}")
     if (missed := outcome.unmet(outcome.chosen)) and not outcome.unmet("stochastic"):
         miss = f"{outcome.chosen} misses constraints on train, at worst {missed[0]}."
-        if outcome.chosen == "auto":
-            say(f"Warning: {miss} Loosen them, or merge small groups.")
-        else:  # the others do not aim to meet them
-            say(f"{miss} Try +strategy=auto.")
+        say(f"{'Warning: ' if aims_to_meet(outcome) else ''}{miss} {advice_on_a_miss(outcome)}")
     say(f"Model:  {out / 'models' / outcome.chosen}")
     say(f"Report: {out / 'report.html'}")
 
 
 def _results_table(outcome: "Outcome") -> Table:
     constrained = bool(outcome.compiled.problem.constraints)
-    headers = ["method", *SPLITS, "test\ndrift", "orderly"]
+    headers = ["method", *outcome.rows, "test\ndrift", "orderly"]
     headers += ["test\ndisparity", "on train", "certificate\n(on test)"] if constrained else []
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for method, rows in outcome.results.groupby("method", sort=False):

@@ -3,31 +3,37 @@
 import inspect
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
+from derand_torch.app.quoting import key_for, parse, quoted
 from derand_torch.app.settings import CONF, options
 from derand_torch.errors import DerandError, nearest
 
 GROUPS = ("dataset", "task", "model", "solver", "strategy", "experiment")
 _ABSENT_BY_DEFAULT = ("strategy", "experiment")
-_OPEN = ("strategy.", "trainer.")  # settings that the composed config need not hold yet
-_FLAGS_WITH_VALUES = {
-    "-c",
-    "--cfg",
-    "-p",
-    "--package",
-    "-i",
-    "--info",
-    "-cd",
-    "--config-dir",
-    "-cn",
-    "--config-name",
+_OPEN = ("strategy.", "trainer.", "dataset.types")  # settings that the composed config need not hold yet
+_OWN_CONFIGS = ("-cd", "--config-dir", "-cn", "--config-name", "-cp", "--config-path")
+_FLAGS_WITH_VALUES = ("-c", "--cfg", "-p", "--package", "-i", "--info", *_OWN_CONFIGS)
+_TYPE_OF = "dataset.types."
+# Settings that hold the user's own names, which may look like numbers.
+_NAMES = {
+    *("out", "tracking.experiment", "model.score"),
+    *("dataset.path", "dataset.target", "dataset.positive", "dataset.protected", "dataset.missing"),
+    *("dataset.groups", "dataset.drop", "dataset.key", "dataset.weight", "dataset.types"),
 }
+# Settings that hold a name unless they look like this: a sheet's position, or the splits' shares.
+_NAMES_UNLESS = {"dataset.sheet": r"[1-9]\d*(,[1-9]\d*)*", "dataset.split": r"\[.*\]"}
+
+
+@dataclass(frozen=True)
+class _Own:
+    """What the user brings along, whose settings we cannot know."""
+
+    configs: bool
+    classes: set[str]  # the groups whose `_target_` is set
 
 
 def config_keys() -> list[str]:
@@ -37,20 +43,23 @@ def config_keys() -> list[str]:
     return sorted({key for node in nodes for key in _keys(node)})
 
 
-def rewrite(arguments: Sequence[str]) -> list[str]:
-    """The overrides in Hydra's syntax and then the flags, because Hydra takes no flag between overrides."""
-    own_configs = any(each.startswith(("-cd", "--config-dir")) for each in arguments)
+def rewrite(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The overrides in Hydra's syntax, and the flags."""
     overrides = []
     flags = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in _FLAGS_WITH_VALUES:
             flags.append(argument)
         else:
-            overrides.append(_rewrite(argument, own_configs))
-    return overrides + flags
+            overrides.append(argument)
+    own = _Own(
+        configs=any(flag.startswith(_OWN_CONFIGS) for flag in flags),
+        classes={match[1] for each in overrides if (match := re.match(r"\+*(\w+)\._target_=", each))},
+    )
+    return [_rewrite(override, own) for override in overrides], flags
 
 
-def _rewrite(argument: str, own_configs: bool) -> str:
+def _rewrite(argument: str, own: _Own) -> str:
     written, equals, value = argument.partition("=")
     key = written.lstrip("+~")
     if key.startswith("hydra"):
@@ -58,18 +67,45 @@ def _rewrite(argument: str, own_configs: bool) -> str:
     if not equals or written.startswith("~"):
         raise DerandError(f"{argument!r} sets nothing. Write key=value, such as +strategy=varbin or seed=1.")
     if key in GROUPS:
-        if not own_configs:
+        if not own.configs:
             _check_choice(key, value)
         return f"{'+' if key in _ABSENT_BY_DEFAULT else ''}{key}={value}"
+    if key.startswith(_TYPE_OF):
+        return f"++{_TYPE_OF}{key_for(key.removeprefix(_TYPE_OF))}={quoted(value, as_text=True)}"
+    return f"{_checked(written, own)}={_value(key, value, own)}"
+
+
+def _checked(written: str, own: _Own) -> str:
+    """The key, with the prefix that Hydra needs. Without a prefix, Hydra refuses what the config lacks."""
+    key = written.lstrip("+")
+    group = key.partition(".")[0]
     known = [*GROUPS, *config_keys(), *(_trainer_keys() if key.startswith("tr") else ())]
-    if key not in known:
-        raise DerandError(f"There is no setting {key!r}. {nearest(key, known)}")
-    return f"{'++' if key.startswith(_OPEN) else ''}{key}={value if _parse(key, value) else _quoted(value)}"
+    if group in GROUPS and group in own.classes:
+        return f"++{key}"
+    if key in known:  # a config that an earlier release wrote lacks the later keys
+        return f"++{key}" if own.configs or key.startswith(_OPEN) else key
+    if group in GROUPS and own.configs:
+        return written
+    raise DerandError(f"There is no setting {key!r}. {nearest(key, known)}")
+
+
+def _value(key: str, value: str, own: _Own) -> str:
+    is_name = key in _NAMES or (key in _NAMES_UNLESS and not re.fullmatch(_NAMES_UNLESS[key], value))
+    if is_name and not own.configs:
+        value = re.sub(r"(?<!\\)\$\{(?:([^}]*)\})?", _escaped_unless_setting, value)
+    return quoted(value, as_text=is_name)
+
+
+def _escaped_unless_setting(match: re.Match[str]) -> str:
+    """`runs/${seed}` and `${now:%F}` are Hydra's interpolations, but `cost ${k}` is a column's name."""
+    inside = match[1] or ""
+    is_setting = inside.startswith((".", "hydra.")) or inside.partition(".")[0] in (*GROUPS, "trainer")
+    return match[0] if is_setting or ":" in inside or inside.strip() in config_keys() else f"\\{match[0]}"
 
 
 def _check_choice(group: str, value: str) -> None:
     names = [name for name in options(group) if not name.startswith("_")]
-    override = _parse(group, value)
+    override = parse(value)
     if value.startswith("["):
         raise DerandError(f"A run takes one {group}. To try several, sweep: -m {group}={value.strip('[]')}")
     swept = override is not None and override.is_choice_sweep()
@@ -78,30 +114,14 @@ def _check_choice(group: str, value: str) -> None:
             raise DerandError(f"There is no {group} {choice!r}. {nearest(choice, names)}")
 
 
-def _parse(key: str, value: str) -> Override | None:
-    try:
-        return OverridesParser.create().parse_override(f"{key}={value}")
-    except HydraException:
-        return None
-
-
-def _quoted(value: str) -> str:
-    """
-    >>> print(_quoted(">50K"), _quoted("[Größe, tpr(a=1, b=2) >= 0.9]"))
-    ">50K" ["Größe","tpr(a=1, b=2) >= 0.9"]
-    """
-    if value.startswith("[") and value.endswith("]"):
-        items = re.findall(r"""(?:\([^()]*(?:\([^()]*\)[^()]*)*\)|'[^']*'|"[^"]*"|[^,])+""", value[1:-1])
-        quoted = (item if item[0] in "'\"" else _quoted(item) for item in map(str.strip, items) if item)
-        return f"[{','.join(quoted)}]"
-    return '"' + re.sub(r'(\\*)("|$)', lambda m: m[1] * 2 + (m[2] and '\\"'), value) + '"'
-
-
 def _keys(node: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in node.items():
         if name in ("defaults", "hydra", "name", "_target_"):
             continue
-        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+        if value and isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
 
 
 def _trainer_keys() -> list[str]:

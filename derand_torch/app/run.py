@@ -10,12 +10,21 @@ from pathlib import Path
 from derand_torch.app import run_folder
 from derand_torch.app.console import say, show_dataset, show_outcome
 from derand_torch.app.evaluation import outcome_of
-from derand_torch.app.settings import Config, build_strategies
+from derand_torch.app.outcome import Outcome
+from derand_torch.app.run_files import config_text, planned_files, write_files
+from derand_torch.app.settings import OUTPUTS, Config, build_strategies
 from derand_torch.app.setup import Setup
 from derand_torch.app.tracking import Run
 from derand_torch.app.tracking_uri import tracking_uri
-from derand_torch.app.training import fit, leads
-from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.app.training import Fitted, fit, leads
+from derand_torch.atomic import scratch_in
+from derand_torch.errors import DerandError, DerandWarning, nearest
+
+_FAILURES: dict[str, Callable[[Outcome], bool]] = {
+    "unmet": lambda outcome: bool(outcome.unmet(outcome.chosen)),
+    "fails": lambda outcome: outcome.certificate.verdict(outcome.chosen) == "fails",
+    "unproven": lambda outcome: outcome.certificate.verdict(outcome.chosen) != "holds",
+}
 
 
 @dataclass(frozen=True)
@@ -26,18 +35,21 @@ class Place:
     number: int | None = None
 
 
-def run_once(config: Config, place: Place) -> None:
+def run_once(config: Config, place: Place) -> list[str]:
+    """Returns those reasons of `fail_on` that apply to the run."""
+    fail_on = _fail_on(config)
     strategies = build_strategies(config)
     strategy = next(iter(strategies)) if len(strategies) == 1 else "all"
     out = None if config["out"] is None else Path(str(config["out"])).expanduser()
     if out is not None and place.sweep:
         out /= f"{place.number}-{strategy}-seed{config['seed']}"
-    run_folder.check_free(out, config["overwrite"])
+    if out is not None and leads():
+        run_folder.check(out, planned_files(strategies), config_text(config), config["overwrite"])
     with _collecting_warnings() as notes:
         setup = Setup.of(config)
         if not leads():
             fit(setup, strategies)
-            return
+            return []
         dataset = setup.dataset
         task = setup.task
         dataset.notes += notes()
@@ -51,16 +63,40 @@ def run_once(config: Config, place: Place) -> None:
             fitted = fit(setup, strategies)
             if searched := fitted.searched:
                 say(f"Chosen on the validation rows: {', '.join(f'{k}={v}' for k, v in searched.items())}")
-            with _writing("Make room, and run the same command again."):
-                out = run_folder.claim(out, name, config["overwrite"])
-                run_folder.write_models(out, fitted.models, dataset, fitted.problem)
-
             outcome = outcome_of(setup, name, fitted, notes())
-            with _writing(f"The models are safe in {out / 'models'}."):
-                run_folder.write_evidence(out, outcome)
-            show_outcome(outcome, out)
-            run.finish(outcome, out, {f"searched.{key}": str(value) for key, value in searched.items()})
+            deliver(outcome, fitted, out, run)
     say(f"MLflow: run {name} ({run.id}) in {tracking_uri(shown=True)}; open it with `derand ui`\n")
+    return [reason for reason in fail_on if _FAILURES[reason](outcome)]
+
+
+def deliver(outcome: Outcome, fitted: Fitted, out: Path | None, run: Run) -> None:
+    """Write the run's files apart from all others, then copy them to `out` and to MLflow."""
+    try:
+        with scratch_in(OUTPUTS) as files:
+            write_files(files, outcome, fitted.problem)
+            if out is None:
+                out = run_folder.publish_as_new(files, outcome.name)
+            else:
+                run_folder.publish(files, out, outcome.config["overwrite"])
+            show_outcome(outcome, out)
+            tags = {f"searched.{key}": str(value) for key, value in fitted.searched.items()}
+            run.finish(outcome, files, out, tags)
+            run_folder.mark_finished(out)
+    except BrokenPipeError:
+        raise  # the output's reader has left, which is no fault of the disk
+    except OSError as error:
+        raise DerandError(
+            f"Writing the run's files failed: {error}. Put that right, and run the same command again."
+        ) from error
+
+
+def _fail_on(config: Config) -> list[str]:
+    given = config.get("fail_on") or []
+    reasons = given if isinstance(given, list) else [given]
+    for reason in reasons:
+        if str(reason) not in _FAILURES:
+            raise DerandError(f"fail_on has no reason {reason!r}. {nearest(reason, _FAILURES)}")
+    return reasons
 
 
 @contextmanager
@@ -75,11 +111,3 @@ def _collecting_warnings() -> Iterator[Callable[[], list[str]]]:
             return list(dict.fromkeys(ours))
 
         yield take
-
-
-@contextmanager
-def _writing(consequence: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DerandError(f"Writing the run's files failed: {error}. {consequence}") from error

@@ -16,7 +16,7 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from derand_torch.app.report.dashboard import EXPERIMENT_TAGS
-from derand_torch.app.tracking_uri import STORE, tracking_uri
+from derand_torch.app.tracking_uri import STORE, database, tracking_uri
 from derand_torch.errors import DerandError
 
 if TYPE_CHECKING:
@@ -40,9 +40,10 @@ def reaching(consequence: str) -> Iterator[None]:
 def connect() -> MlflowClient:
     # By default MLflow waits minutes for a dead server.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-    if os.environ.get("MLFLOW_TRACKING_URI") and not tracking_uri().startswith("sqlite"):
+    if (file := database()) is None:
         return MlflowClient(tracking_uri())
-    with _lock():  # two processes that create the database at once both crash
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{file}.lock"):  # two processes that create the database at once both crash
         return MlflowClient(tracking_uri())
 
 
@@ -67,7 +68,8 @@ class Run:
             with suppress(Exception):  # the store may be what failed, and that error is the one to show
                 self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
 
-    def finish(self, outcome: "Outcome", out: Path, tags: dict[str, str]) -> None:
+    def finish(self, outcome: "Outcome", files: Path, out: Path, tags: dict[str, str]) -> None:
+        """Log the figures and `files`, a folder with nothing but the run's own. `out` may hold more."""
         from derand_torch.saving.mlflow_model import log_mlflow_model  # reading runs back needs no torch
 
         with reaching(f"The models and results are safe in {out}."):
@@ -77,8 +79,8 @@ class Run:
             self.client.log_inputs(
                 self.id, [DatasetInput(source, [InputTag("mlflow.data.context", "training")])]
             )
-            self.client.log_artifacts(self.id, str(out))
-            log_mlflow_model(self.client, self.id, out / "models" / outcome.chosen)
+            self.client.log_artifacts(self.id, str(files))
+            log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen)
             self.client.set_terminated(self.id, "FINISHED")
 
     def _experiment(self, name: str) -> str:
@@ -105,15 +107,9 @@ class Run:
         )
 
 
-def _lock() -> FileLock:
-    database = Path(tracking_uri().removeprefix("sqlite:///"))
-    database.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(f"{database}.lock")
-
-
 def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not prefix:  # deeper keys are users' names, which MLflow may refuse
             yield from _flat(value, f"{prefix}{key}.")
         elif key != "_target_" and value is not None:
             yield (prefix[:-1] if key == "name" else prefix + key), value

@@ -1,15 +1,18 @@
 """Tables written for people to open."""
 
 import gzip
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
 
-from derand_torch.atomic import staged
+from derand_torch.atomic import is_stream, staged
 from derand_torch.errors import DerandError
 
 _SHEET_ROWS = 2**20 - 1
@@ -34,21 +37,47 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def write_csv(frames: Iterable[pd.DataFrame], file: IO[str]) -> None:
+def write_csv(frames: Iterable[pd.DataFrame], file: IO[str], separator: str = ",") -> None:
     for index, frame in enumerate(frames):
-        spreadsheet_safe(frame).to_csv(file, header=not index, index=False, lineterminator="\n")
+        spreadsheet_safe(frame).to_csv(
+            file, sep=separator, header=not index, index=False, lineterminator="\n"
+        )
 
 
 def write_table(frames: Iterable[pd.DataFrame], path: str | Path) -> None:
-    """Write one table, a frame at a time: Parquet or xlsx by the name's ending, and otherwise CSV."""
-    suffix = Path(path).suffix.lower()
-    with staged(path, overwrite=True) as scratch:
-        if suffix in _BINARY:
-            _BINARY[suffix](frames, scratch)
-        else:
-            opener: Any = gzip.open if suffix == ".gz" else open
-            with opener(scratch, "wt", encoding="utf-8", newline="") as file:
-                write_csv(frames, file)
+    """Write one table, a frame at a time, in the format that the name's ending stands for, or else CSV."""
+    name = Path(path).name.lower()
+    ending = Path(name.removesuffix(".gz")).suffix
+    compressed = name.endswith(".gz")
+    if ending in _OTHER_FORMATS or (compressed and ending in _BINARY):
+        raise DerandError(
+            f"{path} names a format that cannot be written. "
+            "End the name in .csv, .tsv, .json, .jsonl, .csv.gz, .parquet or .xlsx."
+        )
+    if ending in _BINARY:
+        with staged(path, overwrite=True) as scratch:
+            _BINARY[ending](frames, scratch)
+        return
+    opener: Any = gzip.open if compressed else open
+    destination = nullcontext(Path(path).expanduser()) if is_stream(path) else staged(path, overwrite=True)
+    with destination as place, opener(place, "at", encoding="utf-8", newline="") as file:
+        _TEXT.get(ending, write_csv)(frames, file)
+
+
+def _records(frames: Iterable[pd.DataFrame]) -> Iterator[str]:
+    for frame in frames:
+        for record in frame.astype(object).where(frame.notna(), None).to_dict("records"):
+            yield json.dumps(record, ensure_ascii=False)
+
+
+def _write_json(frames: Iterable[pd.DataFrame], file: IO[str]) -> None:
+    file.write("[")
+    file.writelines(f"{',' if index else ''}\n{record}" for index, record in enumerate(_records(frames)))
+    file.write("\n]\n")
+
+
+def _write_json_lines(frames: Iterable[pd.DataFrame], file: IO[str]) -> None:
+    file.writelines(f"{record}\n" for record in _records(frames))
 
 
 def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
@@ -83,4 +112,18 @@ def _write_xlsx(frames: Iterable[pd.DataFrame], path: Path) -> None:
         book.save(path)  # also after an error: it is what removes the sheet's temporary file
 
 
-_BINARY = {".parquet": _write_parquet, ".xlsx": _write_xlsx}
+_BINARY = {".parquet": _write_parquet, ".pq": _write_parquet, ".xlsx": _write_xlsx}
+_TEXT: dict[str, Callable[[Iterable[pd.DataFrame], IO[str]], None]] = {
+    ".tsv": partial(write_csv, separator="\t"),
+    ".tab": partial(write_csv, separator="\t"),
+    ".json": _write_json,
+    ".jsonl": _write_json_lines,
+    ".ndjson": _write_json_lines,
+}
+# Endings under which no program would expect CSV.
+_OTHER_FORMATS = {
+    *(".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".pdf", ".doc", ".docx", ".html", ".htm", ".md"),
+    *(".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
+    *(".feather", ".arrow", ".orc", ".avro", ".h5", ".hdf5", ".npy", ".npz", ".pkl", ".pickle"),
+    *(".xml", ".yaml", ".yml", ".db", ".sqlite", ".dta", ".sav", ".sas7bdat", ".rds", ".mat"),
+}

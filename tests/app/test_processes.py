@@ -29,14 +29,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "KILLED")])
+@pytest.mark.parametrize(
+    ("stop", "status"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "KILLED"), (signal.SIGTERM, "KILLED")]
+)
 def test_a_stopped_run_is_unfinished_and_resumes_to_the_same_result(
     derand, start, table, runs, project, stop, status
 ):
     process = start("train", *table, *LONG, "out=resumed")
     wait_for_checkpoint(process, project)
     process.send_signal(stop)
-    assert "Traceback" not in process.communicate()[0]
+    output = process.communicate()[0]
+    assert "Traceback" not in output and ("Stopped by SIGTERM" in output) == (stop == signal.SIGTERM)
     assert process.returncode != 0
     assert [run.info.status for run in runs()] == [status]
     assert not (project / "resumed").exists()
@@ -62,28 +65,33 @@ def test_a_store_that_breaks_during_the_run_keeps_the_model(derand, table, runs,
     code, _, err = derand("train", *table, "strategy=varbin", "out=run")
     assert code != 0 and "safe in run" in err
     assert len(dr.load("run/models/varbin").predict(pd.read_csv("loans.csv"))) == 1800
-    assert [run.info.status for run in runs()] == ["FAILED"]
+    (project / "mlruns" / "artifacts").unlink()
+    assert "overwrite=true" in derand("train", *table, "strategy=hashing", "out=run")[2]
+    assert derand("train", *table, "strategy=varbin", "out=run")[0] == 0
+    assert [run.info.status for run in runs()] == ["FAILED", "FINISHED"]
 
 
-def test_a_full_disk_is_named_and_keeps_the_model(derand, table, runs, monkeypatch):
+def test_a_full_disk_is_named_and_keeps_the_training(derand, table, runs, project, monkeypatch):
     def no_space(*args, **kwargs):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
         patch.setattr(pd.DataFrame, "to_csv", no_space)
         code, _, err = derand("train", *table, "strategy=varbin", "out=run")
-    assert code != 0 and "No space left" in err and "models are safe" in err
-    assert dr.load("run/models/varbin").strategy == "varbin"
-    assert [run.info.status for run in runs()] == ["FAILED"]
+    assert code != 0 and "No space left" in err and "same command again" in err
+    assert not (project / "run").exists()
+    code, _, err = derand("train", *table, "strategy=varbin", "out=run")
+    assert code == 0 and "Training" not in err
+    assert [run.info.status for run in runs()] == ["FAILED", "FINISHED"]
 
 
 def test_two_processes_give_one_run_and_the_result_of_one(derand, start, table, runs, monkeypatch):
     assert derand("train", *table, "strategy=varbin", "out=one")[0] == 0
+    own_config = ["--config-dir", "one", "--config-name", "mine"]  # the other process needs these too
+    shutil.copy("one/config.yaml", "one/mine.yaml")
     for name, value in (("MASTER_ADDR", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", "lo")):
         monkeypatch.setenv(name, value)
-    process = start(
-        "train", *table, "strategy=varbin", "out=two", "trainer.strategy=ddp", "trainer.devices=2"
-    )
+    process = start("train", *own_config, "out=two", "trainer.strategy=ddp", "trainer.devices=2")
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert [run.info.status for run in runs()] == ["FINISHED"] * 2
@@ -104,6 +112,7 @@ def test_parallel_sweeps(start, table, runs, project, launcher):
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert [run.info.status for run in runs()] == ["FINISHED"] * 2
+    assert "2 finished runs" in output
 
 
 def test_help_imports_no_heavy_library():

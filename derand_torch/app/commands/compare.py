@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from derand_torch.app.tracking_uri import tracking_uri
+from derand_torch.app.tracking_uri import database
 from derand_torch.errors import DerandError
 
 
@@ -42,12 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
     sweep = None if arguments.all else arguments.sweep or store.latest_sweep()
     runs = tracked.matching(store.finished(sweep), dict(each.split("=", 1) for each in arguments.where))
     groups = comparison.Groups(runs, arguments.split)
-    counted = f"{len(groups.runs)} finished run{'s' * (len(groups.runs) > 1)}"
-    print(f"{f'Sweep {sweep}: ' if sweep else ''}{counted}, on the {arguments.split} rows")
-    print("Mean ± standard deviation over seeds. A violation of zero or less is met.")
+    print(groups.tables(sweep), end="\n\n")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for (dataset, task, objective), summary in groups.by_problem():
-        print(f"\n{dataset}, {task}: {objective}\n{groups.text(summary)}")
         name = re.sub(r"\W+", "_", f"{dataset} {task} {objective.rpartition(' (')[0]}")[:120]
         path = arguments.out / f"{name}.png"
         path.write_bytes(groups.plot(summary))
@@ -59,9 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def require_store() -> None:
     """Connecting would create an empty database, and show nothing."""
-    database = re.fullmatch(r"sqlite:///([^?]*).*", tracking_uri())
-    if database and not Path(database[1]).is_file():
+    if (file := database()) and not file.is_file():
         raise DerandError(
-            f"There is no MLflow store at {database[1]}. "
+            f"There is no MLflow store at {file}. "
             "Run `derand train` first, or go to the folder where you did."
         )

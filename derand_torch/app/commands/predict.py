@@ -1,6 +1,7 @@
 """`derand predict`: one decision for each row of a file, in constant memory."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a saved model's folder, such as run/models/varbin")
     parser.add_argument("file", metavar="FILE", help="raw rows: CSV, TSV, Parquet or xlsx")
     parser.add_argument(
-        "--out", metavar="FILE", help="a .csv, .parquet or .xlsx file; by default CSV is printed"
+        "--out", metavar="FILE", help="a .csv, .tsv, .json, .parquet or .xlsx file; by default CSV is printed"
     )
     parser.add_argument(
         "--explain",
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out:
         write_table(shown, arguments.out)
     else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # the system's own encoding may lack a label's letters
         write_csv(shown, sys.stdout)
 
 

@@ -3,7 +3,10 @@
 import logging
 import os
 import re
+import secrets
+import shutil
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,48 +16,91 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
+from derand_torch.app import sweep
+from derand_torch.app.cli import Terminated
+from derand_torch.app.commands.audit import FLAGGED
 from derand_torch.app.overrides import rewrite
-from derand_torch.app.settings import CONF, options
+from derand_torch.app.quoting import with_plain_keys
+from derand_torch.app.settings import CONF, OUTPUTS, options
 from derand_torch.errors import DerandError
 
-_command: list[str] = []  # how this program was started, up to its overrides
+_EXPLAINED = (DerandError, OSError, HydraException, OmegaConfBaseException)
 
 
-def run(arguments: Sequence[str]) -> None:
+def run(arguments: Sequence[str]) -> int:
     started_as = sys.argv
-    _command[:] = sys.argv[: max(1, len(sys.argv) - len(arguments))]
-    sys.argv = [sys.argv[0], *rewrite(arguments)]
+    overrides, flags = rewrite(arguments)
+    program = sys.argv[: max(1, len(sys.argv) - len(arguments))]
+    one_job = program + [flag for flag in flags if flag not in ("-m", "--multirun")]
+    receipts = (OUTPUTS / "sweeps" / f".receipts-{secrets.token_hex(8)}").resolve()
+
+    def task(composed: DictConfig) -> None:
+        job(composed, one_job, receipts)
+
+    sys.argv = [sys.argv[0], *overrides, *flags]  # Hydra takes no flag between overrides
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and we choose what to print
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+        hydra.main(str(CONF), "config", version_base="1.3")(task)()
+        return sweep.conclude(receipts)
     except (HydraException, OmegaConfBaseException) as error:
         raise DerandError(_one_line(error)) from error
     finally:
         sys.argv = started_as
+        shutil.rmtree(receipts, ignore_errors=True)
 
 
-def job(composed: DictConfig) -> None:
-    """One run. A sweep's launcher may call this in another process, so it sets itself up."""
+def job(composed: DictConfig, command: list[str], receipts: Path) -> None:
+    """One run, which `command` and its overrides would start alone."""
+    state = HydraConfig.get()
+    # Lightning starts the other processes of a distributed run from sys.argv, and they run this job only.
+    sys.argv = [*command, *state.overrides.task]
+    if state.mode == RunMode.MULTIRUN:
+        _job_of_a_sweep(composed, state).leave_in(receipts)
+        return
+    # Hydra would print more above any exception but SystemExit.
+    try:
+        flagged = _run(composed)
+    except _EXPLAINED as error:
+        sys.exit(f"Error: {_one_line(error)}")
+    if flagged:
+        print(sweep.flagged_for(flagged), file=sys.stderr)
+        sys.exit(FLAGGED)
+
+
+def _job_of_a_sweep(composed: DictConfig, state: Any) -> sweep.Receipt:
+    """A failure is kept for the end, since Hydra would show only the first."""
+    receipt = sweep.Receipt(Path(state.sweep.dir).name, state.job.num, list(state.overrides.task), None, [])
+    try:
+        receipt.flagged = _run(composed, receipt.sweep, receipt.number)
+    except _EXPLAINED as error:
+        receipt.error = _one_line(error)
+    except Exception:
+        receipt.error = traceback.format_exc()
+    if receipt.error:
+        print(f"Job {receipt.number} failed. The sweep goes on, and says why at its end.", file=sys.stderr)
+    return receipt
+
+
+def _run(composed: DictConfig, sweep_name: str | None = None, number: int | None = None) -> list[str]:
+    """A sweep's launcher may call this in another process, so it sets itself up."""
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
     from derand_torch.app.run import Place, run_once
 
     for name in ("lightning.pytorch", "lightning.fabric", "mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    config: Any = OmegaConf.to_container(composed, resolve=True)
-    state = HydraConfig.get()
-    # Lightning starts the other processes of a distributed run from sys.argv, and they run this job only.
-    sys.argv = [*(_command or sys.argv[:1]), *state.overrides.task]
-    in_sweep = state.mode == RunMode.MULTIRUN
+    config = with_plain_keys(OmegaConf.to_container(composed, resolve=True))
     try:
-        run_once(config, Place(Path(state.sweep.dir).name, state.job.num) if in_sweep else Place())
-    except (DerandError, OSError) as error:
-        if in_sweep:
-            raise  # the other jobs go on, and Hydra says which one failed
-        sys.exit(f"Error: {error}")
+        return run_once(config, Place(sweep_name, number))
+    except SIGTERMException:  # it would exit with 0
+        raise Terminated from None
 
 
 def _one_line(error: Exception) -> str:
+    if isinstance(error, DerandError):
+        return str(error)
     if match := re.search(r"Could not override '(\w+)\.(\S+)'\.", str(error)):
         group, key = match.groups()
         owners = [
@@ -62,4 +108,7 @@ def _one_line(error: Exception) -> str:
         ]
         fix = f"Add {' or '.join(owners)}." if owners else "See its settings with --cfg job."
         return f"The chosen {group} has no setting {key!r}. {fix}"
-    return " ".join(str(error).split())
+    line = " ".join(str(error).split())
+    if isinstance(error, InterpolationResolutionError | GrammarParseError):
+        return f"{line}. If ${{ is part of a name, write \\${{ in its place."
+    return line

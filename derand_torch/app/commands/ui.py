@@ -12,11 +12,10 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 from derand_torch.app.commands.compare import require_store
-from derand_torch.app.report.dashboard import VIEW_TAG, results_page
+from derand_torch.app.report.dashboard import DEFAULT_PORT, HOST, VIEW_TAG, results_page
 from derand_torch.app.tracking_uri import STORE, tracking_uri
 from derand_torch.errors import DerandError
 
-_HOST = "127.0.0.1"
 _SECONDS_TO_STOP = 10
 _QUIET = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # it would start a dozen more processes
@@ -26,7 +25,7 @@ _QUIET = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--port", type=int, default=5000, help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -60,7 +59,7 @@ def _start(port: int) -> subprocess.Popen:
         "mlflow",
         "server",
         "--host",
-        _HOST,
+        HOST,
         "--port",
         str(port),
         "--workers",
@@ -91,7 +90,7 @@ def _require_free(port: int) -> None:
     if not 0 < port < 2**16:
         raise DerandError(f"--port is a number from 1 to 65535, not {port}.")
     try:
-        socket.create_server((_HOST, port)).close()
+        socket.create_server((HOST, port)).close()
     except OSError as error:
         raise DerandError(f"Port {port} is taken or not allowed. Choose another with --port.") from error
 
@@ -99,12 +98,12 @@ def _require_free(port: int) -> None:
 def _links(port: int) -> str | None:
     """A line for each of our latest experiments, or None while the server is still starting."""
     try:
-        with closing(HTTPConnection(_HOST, port, timeout=30)) as connection:
+        with closing(HTTPConnection(HOST, port, timeout=30)) as connection:
             connection.request("GET", "/api/2.0/mlflow/experiments/search?max_results=20")
             experiments = json.load(connection.getresponse()).get("experiments", [])
     except OSError:
         return None
-    address = f"http://{_HOST}:{port}"
+    address = f"http://{HOST}:{port}"
     ours = [each for each in experiments if any(tag["key"] == VIEW_TAG for tag in each.get("tags", []))]
     return (
         "\n".join(f"{each['name']}: {address}{results_page(each['experiment_id'])}" for each in ours)

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from derand_torch.app.outcome import Outcome
 
+# Every plot that some run draws, so that a clash with a user's file is found before training.
+PLOTS = ("rates", "roc", "histogram", "classes", "orderliness", "training", "frontier")
+
 
 def write_report(outcome: "Outcome", out: Path) -> None:
     """Write `report.html`, and its plots as images under `plots/`."""

@@ -8,10 +8,14 @@ import pandas as pd
 from mlflow.entities import Run
 
 from derand_torch.app.report.canvas import GREY, panels, png, short, style
+from derand_torch.errors import DerandError
 
 _PROBLEM = ["dataset", "task", "objective"]  # figures are comparable only where these tags agree
 _FIGURES = ["objective", "violation", "disparity", "drift", "orderliness"]
-_INCIDENTAL = {"dataset", "task", "seed", "strategy.seed", "out", "overwrite", "cache", "checkpoint_seconds"}
+_INCIDENTAL = {
+    *("dataset", "task", "seed", "strategy.seed"),
+    *("out", "overwrite", "cache", "checkpoint_seconds", "fail_on"),
+}
 _MARKERS = "osD^v"
 _MOST_NAMED = 20
 
@@ -23,6 +27,9 @@ class Groups:
     """
 
     def __init__(self, runs: list[Run], split: str) -> None:
+        runs = [run for run in runs if f"{split}/objective" in run.data.metrics]
+        if not runs:
+            raise DerandError(f"None of these runs has {split} rows. Choose another --split.")
         params = pd.DataFrame([run.data.params for run in runs]).fillna("")
         self.split = split
         self.settings = _differing(params)
@@ -43,7 +50,17 @@ class Groups:
     def by_problem(self) -> Iterator[tuple[Any, pd.DataFrame]]:
         yield from self.summary.groupby(_PROBLEM, sort=False)
 
-    def text(self, summary: pd.DataFrame) -> str:
+    def tables(self, sweep: str | None) -> str:
+        counted = f"{len(self.runs)} finished run{'s' * (len(self.runs) > 1)}"
+        lines = [
+            f"{f'Sweep {sweep}: ' if sweep else ''}{counted}, on the {self.split} rows",
+            "Mean ± standard deviation over seeds. A violation of zero or less is met.",
+        ]
+        for (dataset, task, objective), summary in self.by_problem():
+            lines += ["", f"{dataset}, {task}: {objective}", self._table(summary)]
+        return "\n".join(lines)
+
+    def _table(self, summary: pd.DataFrame) -> str:
         table = summary[[*self._named(summary), "seeds"]].copy()
         for name in (name for name in _FIGURES if summary[f"{name}_mean"].notna().any()):
             table[name] = list(map(_spread, summary[f"{name}_mean"], summary[f"{name}_std"]))

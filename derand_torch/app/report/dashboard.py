@@ -1,7 +1,10 @@
 """Makes MLflow's dashboard open on a table of results. Left alone, it opens on a page about LLM traces."""
 
 import json
+from urllib.parse import quote
 
+HOST = "127.0.0.1"
+DEFAULT_PORT = 5000
 _VIEW = "derand"
 _COLUMNS = [
     *(f"metrics.`test/{name}`" for name in ("objective", "violation", "drift", "orderliness")),
@@ -17,5 +20,6 @@ EXPERIMENT_TAGS = {
 }
 
 
-def results_page(experiment_id: str) -> str:
-    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
+def results_page(experiment_id: str, sweep: str | None = None) -> str:
+    page = f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    return page if sweep is None else f"{page}&searchFilter={quote(f'tags.sweep = {sweep!r}')}"

@@ -60,6 +60,8 @@ def frontier(outcome: Outcome) -> bytes:
     (axes,) = panels(1)
     legend = []
     for split, look in (("train", GREY), ("val", ORANGE), ("test", BLUE)):
+        if split not in outcome.rows:
+            continue
         points = outcome.frontier[outcome.frontier["split"] == split]
         legend.append((axes.plot(points["slack"], points["objective"], "o-", color=look)[0], split))
     legend.append((axes.axvline(outcome.task.slack, color="black", linestyle=":"), "this run"))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from derand_torch.app.advice import advice_on_a_miss
 from derand_torch.app.outcome import Outcome
 
 _TIGHTEN = "task.confidence=0.9 tightens the constraints so that they hold on new data."
@@ -65,5 +66,5 @@ def _remedy(outcome: Outcome) -> list[str]:
         return []  # the run's notes say what to do then
     if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
         return [f"These strategies meet them on the training rows: {', '.join(meeting)}."]
-    advice = "A larger slack leaves more room." if outcome.chosen == "auto" else "Try +strategy=auto."
-    return [f"The stochastic model meets them on the training rows, and the strategy lost that. {advice}"]
+    lost = "The stochastic model meets them on the training rows, and the strategy lost that."
+    return [f"{lost} {advice_on_a_miss(outcome)}"]
