@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from derand_torch.app.commands.audit import FLAGGED
-from derand_torch.app.report.dashboard import DEFAULT_PORT, HOST, results_page
+from derand_torch.app.report.dashboard import DEFAULT_PORT, HOST, save_sweep_page
 from derand_torch.app.tracking_uri import tracking_uri
 
 
@@ -58,9 +58,11 @@ def _label(receipt: Receipt, receipts: list[Receipt]) -> str:
 
 def _show_comparison(sweep: str) -> None:
     from derand_torch.app.report import comparison, tracked
+    from derand_torch.app.tracking import connect, reaching
 
     runs = tracked.Store(None).finished(sweep)
-    print(comparison.Groups(runs, "test").tables(sweep))
+    groups = comparison.Groups(runs, "test")
+    print(groups.tables(sweep))
     if tracking_uri().startswith(("http:", "https:")):
         address = tracking_uri(shown=True).rstrip("/")
         print("\nIts runs in MLflow:")
@@ -68,4 +70,5 @@ def _show_comparison(sweep: str) -> None:
         address = f"http://{HOST}:{DEFAULT_PORT}"
         print("\nIts runs in MLflow, once `derand ui` is running:")
     for experiment in sorted({run.info.experiment_id for run in runs}):
-        print(address + results_page(experiment, sweep), flush=True)
+        with reaching("The sweep's runs are finished, and `derand compare` shows them."):
+            print(address + save_sweep_page(connect(), experiment, sweep, groups.settings), flush=True)

@@ -80,7 +80,8 @@ class Run:
                 self.id, [DatasetInput(source, [InputTag("mlflow.data.context", "training")])]
             )
             self.client.log_artifacts(self.id, str(files))
-            log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen)
+            model_id = log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen)
+            self._log(metrics=list(_figures(outcome, outcome.chosen)), model_id=model_id)
             self.client.set_terminated(self.id, "FINISHED")
 
     def _experiment(self, name: str) -> str:
@@ -97,11 +98,17 @@ class Run:
             )
         return found.experiment_id
 
-    def _log(self, metrics: Any = (), params: Any = None, tags: Any = None) -> None:
+    def _log(
+        self, metrics: Any = (), params: Any = None, tags: Any = None, model_id: str | None = None
+    ) -> None:
         now = int(time.time() * 1000)
         self.client.log_batch(
             self.id,
-            [Metric(name, value, now, step) for name, value, step in metrics if math.isfinite(value)],
+            [
+                Metric(name, value, now, step, model_id)
+                for name, value, step in metrics
+                if math.isfinite(value)
+            ],
             [Param(name, str(value)[:_LONGEST_TEXT]) for name, value in (params or {}).items()],
             [RunTag(name, value[:_LONGEST_TEXT]) for name, value in (tags or {}).items()],
         )
@@ -118,15 +125,16 @@ def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 def _metrics(outcome: "Outcome") -> Iterator[tuple[str, float, int]]:
     for point in outcome.history:
         yield from ((name, value, int(point["step"])) for name, value in point.items() if name != "step")
-    for row in outcome.results.to_dict("records"):
-        method = row.pop("method")
-        split = row.pop("split")
-        prefixes = [""] if method == outcome.chosen else []
-        prefixes += [f"{method}/"] if method != outcome.chosen or len(outcome.models) > 1 else []
-        yield from (
-            (f"{prefix}{split}/{name}", value, 0) for prefix in prefixes for name, value in row.items()
-        )
+    for method in outcome.results["method"].unique():
+        if method != outcome.chosen or len(outcome.models) > 1:
+            yield from _figures(outcome, method, prefix=f"{method}/")
     yield "members", len(outcome.ensemble.weights), 0
+
+
+def _figures(outcome: "Outcome", method: str, prefix: str = "") -> Iterator[tuple[str, float, int]]:
+    by_split = outcome.results.set_index(["method", "split"]).loc[method]
+    for split, row in by_split.iterrows():
+        yield from ((f"{prefix}{split}/{name}", value, 0) for name, value in row.items())
 
 
 def _tags(outcome: "Outcome", out: Path) -> dict[str, str]:

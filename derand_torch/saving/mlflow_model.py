@@ -2,17 +2,22 @@
 
 import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from zipfile import ZipFile
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import pandas as pd
 
 from derand_torch.atomic import staged
 from derand_torch.encoding.features import Text
 from derand_torch.errors import DerandError
 from derand_torch.saving.model import Model
 from derand_torch.saving.save_load import load
+from derand_torch.tables.reader import read_chunks
 
 _PACKAGE = Path(__file__).parents[1]
 _NEEDS = ("mlflow", "numpy", "pandas", "platformdirs", "pyarrow", "safetensors", "torch")
@@ -33,32 +38,82 @@ class Served:
 
     def __init__(self, path: str) -> None:
         self.model = load(path)
+        _accept_csv()
 
     def predict(self, rows: Any, params: dict[str, Any] | None = None) -> Any:
-        from mlflow.exceptions import MlflowException
-
-        try:
+        with _as_bad_request():
             return self.model.predict(rows)
-        except DerandError as error:  # the server then answers 400 with this message
-            raise MlflowException.invalid_parameter_value(str(error)) from None
+
+
+def _accept_csv() -> None:
+    """MLflow's server parses CSV by the signature's types, and fails on untyped columns such as ours.
+
+    With no signature it would guess, and read the code 01 as 1. So for such columns we hand it a parser
+    that leaves the cells as text, which the model's schema reads as it does a file's.
+    """
+    from mlflow.pyfunc import scoring_server
+    from mlflow.types.schema import AnyType
+
+    parse_typed = scoring_server.parse_csv_input
+    if parse_typed.__module__ == __name__:
+        return
+
+    def parse(csv_input: Any, schema: Any = None) -> Any:
+        if schema is None or not all(isinstance(column.type, AnyType) for column in schema.inputs):
+            return parse_typed(csv_input, schema)
+        with _as_bad_request(), TemporaryDirectory() as scratch:
+            file = Path(scratch, "request.csv")
+            file.write_bytes(csv_input.read().encode())
+            return pd.concat(read_chunks(file, expected=schema.input_names()))
+
+    scoring_server.parse_csv_input = parse
+
+
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
+    """The server then answers 400 with our message."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except DerandError as error:
+        raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
 def log_mlflow_model(client: Any, run_id: str, model_folder: str | Path) -> str:
-    """Log a saved model as the run's artifact `model`, and return its URI."""
-    with TemporaryDirectory() as scratch:
-        save_mlflow_model(model_folder, Path(scratch, "model"), run_id)
-        client.log_artifacts(run_id, str(Path(scratch, "model")), "model")
-    return f"runs:/{run_id}/model"
+    """Log a saved model as the run's model, and return its id. Its URI is runs:/RUN_ID/model."""
+    from mlflow.entities import LoggedModelOutput
+
+    run = client.get_run(run_id)
+    model_id = client.create_logged_model(
+        run.info.experiment_id, "model", source_run_id=run_id, params=run.data.params
+    ).model_id
+    status = "FAILED"
+    try:
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, "model")
+            save_mlflow_model(model_folder, folder, run_id, model_id)
+            client.log_model_artifacts(model_id, str(folder))
+            client.log_artifacts(run_id, str(folder), "model")  # the registry looks for runs:/ URIs here
+        client.log_outputs(run_id, [LoggedModelOutput(model_id, step=0)])
+        status = "READY"
+    finally:
+        client.finalize_logged_model(model_id, status)
+    return model_id
 
 
-def save_mlflow_model(model_folder: str | Path, destination: str | Path, run_id: str | None = None) -> None:
+def save_mlflow_model(
+    model_folder: str | Path, destination: str | Path, run_id: str | None = None, model_id: str | None = None
+) -> None:
     """Write MLflow's folder directly: its own `save_model` spends seconds on what is known here."""
     import mlflow.models
     import mlflow.pyfunc
     import yaml
 
     model = load(model_folder)
-    described = mlflow.models.Model(artifact_path="model", run_id=run_id, signature=_signature(model))
+    described = mlflow.models.Model(
+        artifact_path="model", run_id=run_id, model_id=model_id, signature=_signature(model)
+    )
     mlflow.pyfunc.add_to_model(
         described,
         _LOADER_NAME,
@@ -93,7 +148,7 @@ def save_mlflow_model(model_folder: str | Path, destination: str | Path, run_id:
 def _add_code(folder: Path) -> None:
     folder.mkdir()
     (folder / f"{_LOADER_NAME}.py").write_text(_LOADER)
-    with ZipFile(folder / "derand_torch.zip", "w", strict_timestamps=False) as archive:
+    with ZipFile(folder / "derand_torch.zip", "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
         for file in sorted(_PACKAGE.rglob("*.py")):
             archive.write(file, file.relative_to(_PACKAGE.parent))
 

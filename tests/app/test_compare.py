@@ -44,9 +44,18 @@ def compare(derand):
 
 def test_a_real_sweep_is_averaged_over_its_seeds(derand, table):
     sweep = ["strategy=threshold,hashing", "seed=0,1", "trainer.max_steps=10", "out=sweep"]
-    assert derand("train", *table, "-m", *sweep)[0] == 0
-    code, printed, _ = derand("compare")
+    code, ending, _ = derand("train", *table, "-m", *sweep)
     assert code == 0
+    code, printed, _ = derand("compare")
+    assert code == 0 and printed.partition("\nPlot:")[0] in ending
+    experiment, view = re.search(r"experiments/(\d+)/runs.*ShareKey=(\S+)\n\Z", ending).groups()
+    client = MlflowClient("sqlite:///" + str(Path("mlruns/mlflow.db").resolve()))
+    client.create_run(experiment, tags={"sweep": "another"})
+    state = json.loads(
+        json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{view}"])["state"]
+    )
+    assert len(client.search_runs([experiment], state["searchFilter"])) == 4
+    assert sorted(state["selectedColumns"])[:2] == ["metrics.`test/objective`", "metrics.`test/violation`"]
     for strategy in ("threshold", "hashing"):
         results = pd.concat(map(pd.read_csv, Path("sweep").glob(f"*{strategy}*/results.csv")))
         errors = results.query("method == @strategy and split == 'test'")["objective"]
@@ -93,6 +102,7 @@ def test_each_dataset_has_its_own_plot_and_names_stay_text(record, compare):
         (["compare", "--where", "stratgy=varbin"], "Did you mean 'strategy'?"),
         (["compare", "--where", "strategy=varbim"], "Did you mean 'varbin'?"),
         (["compare", "--where", "strategy"], "KEY=VALUE"),
+        (["compare", "--split", "val"], "None of these runs has val rows"),
         (["ui", "--port", "70000"], "from 1 to 65535"),
     ],
 )

@@ -1,13 +1,22 @@
 """The application as a user runs it."""
 
+import io
 import json
 import re
+import shutil
+import sys
 
 import pandas as pd
 import pytest
 from fairlearn.metrics import equalized_odds_difference
+from mlflow import MlflowClient
 
+from derand_torch.app.cli import main
+from derand_torch.app.ownership import own_files
+from derand_torch.app.run_files import planned_files
 from derand_torch.app.settings import options
+from derand_torch.app.swap import files_in
+from derand_torch.app.tracking_uri import tracking_uri
 
 QUICK = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]
 
@@ -172,6 +181,8 @@ def test_a_point_of_the_frontier_is_saved_without_training_again(derand, table):
         ("dataset.groups=[]", "dataset.groups"),
         ("dataset.positive=>50K", "'>50K'"),
         ("trainer.accelerator=abacus", "abacus"),
+        ("fail_on=[unmett]", "Did you mean 'unmet'?"),
+        ("dataset.target=${cost:k}", "write \\${ in its place"),
         ("model.lr=1e38", "diverged"),
     ],
 )
@@ -182,12 +193,81 @@ def test_a_mistake_ends_in_one_line(derand, table, runs, override, message):
     assert all(run.info.status == "FAILED" for run in runs())
 
 
-def test_an_earlier_run_is_replaced_only_on_request(derand, table, project):
-    command = ["train", *table, *QUICK, "out=run"]
+def test_only_a_runs_own_files_are_replaced_and_tracked(derand, table, project, runs):
+    for name in ("models/mine.pkl", "plots/mine.png"):
+        (project / name).parent.mkdir()
+        (project / name).write_text("mine")
+    (project / "results.csv").write_text("mine")
+    command = ["train", *table, *QUICK, "out=."]
+    code, _, err = derand(*command, "overwrite=true")
+    assert code == 1 and "results.csv is in the way" in err and not runs()
+    (project / "results.csv").rename(project / "my results.csv")
+
     assert derand(*command, "strategy=varbin")[0] == 0
-    (project / "run" / "notes.txt").write_text("mine")
-    code, _, err = derand(*command, "strategy=hashing")
-    assert code != 0 and "overwrite=true" in err
+    assert "overwrite=true" in derand(*command, "strategy=varbin")[2]
     assert derand(*command, "strategy=hashing", "overwrite=true")[0] == 0
-    assert [path.name for path in (project / "run" / "models").iterdir()] == ["hashing"]
-    assert (project / "run" / "notes.txt").read_text() == "mine"
+    assert {path.name for path in (project / "models").iterdir()} == {"hashing", "mine.pkl"}
+    assert (project / "plots" / "mine.png").read_text() == "mine"
+
+    run = runs()[-1]
+    uploaded = files_in(project / "mlruns" / "artifacts" / run.info.run_id / "artifacts")
+    assert [name for name in uploaded if not name.startswith("model/")] == own_files(project)
+    assert set(own_files(project)) <= set(planned_files(["hashing"]))
+
+    client = MlflowClient(tracking_uri())
+    model = client.get_logged_model(run.outputs.model_outputs[0].model_id)
+    assert (str(model.status), model.params["strategy"]) == ("READY", "hashing")
+    figures = {metric.key: metric.value for metric in model.metrics}
+    assert figures["test/objective"] == pytest.approx(results(".").objective["hashing", "test"])
+
+
+def test_a_sweep_names_every_job_that_failed(derand, table):
+    code, out, err = derand("train", "-m", *table, *QUICK, "strategy=draw", "task.slack=-1,0.1,7")
+    assert code == 1 and "1 finished run," in out
+    assert re.search(
+        r"2 of 3 jobs failed.\nJob 0 task.slack=-1: .*0 or more.*\nJob 2 task.slack=7: .*7%", err
+    )
+
+
+def test_fail_on_stops_a_pipeline_after_writing_the_run(derand, table, runs, project):
+    custom = ["train", *table, *QUICK, "strategy=draw", "task=custom"]
+    impossible = "task.constraints=[tpr() >= 0.99, positive_rate() <= 0.1]"
+    code, _, err = derand(*custom, impossible, "fail_on=[unmet,fails,unproven]", "out=run")
+    assert code == 3 and "unmet and fails and unproven" in err
+    assert (project / "run" / "report.html").exists()
+    easy = "task.constraints=[positive_rate() <= 0.99]"
+    assert derand(*custom, easy, "fail_on=[unmet,fails,unproven]")[0] == 0
+    code, _, err = derand(*custom, impossible, "-m", "fail_on=[],unmet")
+    assert code == 3 and "Job 1" in err and "Job 0" not in err
+    assert {run.info.status for run in runs()} == {"FINISHED"}
+
+
+def test_a_run_needs_no_validation_rows(derand, table, project):
+    code, out, _ = derand("train", *table, *QUICK, "strategy=draw", "dataset.split=[0.8,0,0.2]", "out=run")
+    assert code == 0 and "train / test" in out
+    assert "<th>val</th>" not in (project / "run" / "report.html").read_text(encoding="utf-8")
+
+
+def test_odd_names_in_an_odd_folder_on_an_old_terminal(table, project, monkeypatch):
+    (folder := project / "My%20Project é").mkdir()
+    shutil.copytree("mlruns", folder / "mlruns")
+    frame = pd.read_csv("loans.csv").replace({"repaid": {"yes": "przyjęty", "no": "否"}})
+    frame.rename(columns={"repaid": "cost ${k}", "sex": "1_2"}).to_csv(folder / "1.10", index=False)
+    monkeypatch.chdir(folder)
+    (folder / "2024_01_05").mkdir()
+    monkeypatch.setattr(
+        sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252", write_through=True)
+    )
+    names = [
+        "dataset.path=1.10",
+        "dataset.target=cost ${k}",
+        "dataset.positive=przyjęty",
+        "dataset.groups=[1_2]",
+    ]
+    assert main(["train", "dataset=table", *names, *QUICK, "strategy=draw", "out=2024_01_05"]) == 0
+    assert main(["compare"]) == 0
+    assert b"przyj\\u0119ty" in printed.getvalue()
+    assert main(["predict", "2024_01_05/models/draw", "1.10"]) == 0
+    assert set(printed.getvalue().split()[-1800:]) == {"przyjęty".encode(), "否".encode()}
+    assert {path.name for path in project.iterdir()} == {"loans.csv", "mlruns", folder.name}
+    assert list(folder.glob("mlruns/artifacts/*/artifacts/results.csv"))

@@ -1,4 +1,6 @@
 import io
+import os
+import sys
 import warnings
 
 import pandas as pd
@@ -7,6 +9,7 @@ import torch
 
 import derand_torch as dr
 from derand_torch.app.cli import main
+from derand_torch.atomic import staged
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.tables import reader
 from derand_torch.tables.writing import spreadsheet_safe
@@ -34,6 +37,9 @@ def test_predict_prints_one_label_a_row(adult_model, adult_frame, rows, capsys):
     [
         ("a.csv", pd.read_csv),
         ("a.csv.gz", pd.read_csv),
+        ("a.tsv", pd.read_table),
+        ("a.json", pd.read_json),
+        ("a.jsonl.gz", lambda path: pd.read_json(path, lines=True)),
         ("a.parquet", pd.read_parquet),
         ("a.xlsx", pd.read_excel),
     ],
@@ -79,6 +85,57 @@ def test_a_bad_row_leaves_the_earlier_output(adult_model, adult_frame, tmp_path,
     assert "'old' in row 299" in capsys.readouterr().err
     assert (tmp_path / "out.csv").read_text() == "earlier"
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("name", ["a.xls", "a.ODS", "a.csv.zip", "a.parquet.gz"])
+def test_a_format_that_cannot_be_written_is_refused(adult_model, rows, tmp_path, capsys, name):
+    assert derand("predict", adult_model, rows, "--out", tmp_path / name) == 1
+    assert ".xlsx" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [rows]
+
+
+def test_a_read_only_file_is_refused_and_a_private_one_stays_private(adult_model, rows, tmp_path, capsys):
+    (out := tmp_path / "out.csv").write_text("mine")
+    out.chmod(0o444)
+    assert derand("predict", adult_model, rows, "--out", out) == 1
+    assert derand("export", adult_model, "--torch", out) == 1
+    assert capsys.readouterr().err.count("read-only. Make it writable") == 2
+    assert out.read_text() == "mine"
+    out.chmod(0o600)
+    mode = out.stat().st_mode
+    assert derand("predict", adult_model, rows, "--out", out) == 0
+    assert (len(pd.read_csv(out)), out.stat().st_mode) == (300, mode)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev")
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1"])
+def test_redirected_output_is_appended_to(adult_model, rows, tmp_path, name):
+    (log := tmp_path / "log").write_text("earlier\n")
+    stdout = os.dup(1)
+    with log.open("a") as appending:
+        os.dup2(appending.fileno(), 1)
+        try:
+            codes = [derand("predict", adult_model, rows, "--out", name)]
+            codes += [derand("export", adult_model, "--torch", name)]
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+    lines = log.read_text().splitlines()
+    assert (codes, lines[:2], len(lines)) == ([0, 1], ["earlier", "prediction"], 302)
+
+
+def test_what_a_killed_command_left_is_cleared_and_nothing_else(adult_model, rows, tmp_path):
+    left = [".partial-0a1b2c3d/new/out.csv", ".partial-0a1b2c3d.lock", ".partial-k_9x7qwe/new/other.csv"]
+    mine = [".partial-notes/new/a.txt", ".partial-download/a.txt"]
+    for name in left + mine:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    with staged(tmp_path / "slow.csv") as being_written:
+        being_written.write_text("still here")
+        assert derand("predict", adult_model, rows, "--out", tmp_path / "out.csv") == 0
+    assert {path.name for path in tmp_path.iterdir()} == {
+        *("rows.csv", "out.csv", "slow.csv", ".partial-notes", ".partial-download")
+    }
 
 
 def test_inputs_are_never_overwritten(adult_model, rows, capsys):

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import signal
@@ -13,13 +14,13 @@ import pandas as pd
 
 import derand_torch as dr
 from derand_torch.app.cli import main
-from derand_torch.saving.mlflow_model import log_mlflow_model, save_mlflow_model
+from derand_torch.saving.mlflow_model import Served, log_mlflow_model, save_mlflow_model
 
 
-def request(port, method, path, body=None):
+def request(port, method, path, body=None, kind="application/json"):
     connection = HTTPConnection("127.0.0.1", port, timeout=60)
     try:
-        connection.request(method, path, body, {"Content-Type": "application/json"})
+        connection.request(method, path, body, {"Content-Type": kind})
         response = connection.getresponse()
         return response.status, response.read().decode()
     finally:
@@ -60,8 +61,9 @@ def test_a_registered_model_is_served_as_predict_decides(adult_model, adult_fram
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     client = mlflow.MlflowClient(store, store)
     run = client.create_run(client.create_experiment("test", str(tmp_path / "artifacts"))).info.run_id
+    log_mlflow_model(client, run, adult_model)
     version = client.create_model_version(
-        client.create_registered_model("income").name, log_mlflow_model(client, run, adult_model), run
+        client.create_registered_model("income").name, f"runs:/{run}/model", run
     )
     frame = adult_frame[:500]
     assert frame.isna().any(axis=None)
@@ -83,6 +85,23 @@ def test_a_registered_model_is_served_as_predict_decides(adult_model, adult_fram
         assert ask(frame.assign(age=None))[0] == 200
         status, message = ask(frame.assign(age="old"))
         assert status == 400 and "'age' has 'old'" in message
+
+        for text in (frame.to_csv(index=False), "\ufeff" + frame.to_csv(sep=";", lineterminator="\r\n")):
+            status, answer = request(port, "POST", "/invocations", text.encode(), "text/csv")
+            assert (status, json.loads(answer).get("predictions")) == (200, expected)
+        status, message = request(port, "POST", "/invocations", frame.assign(age="old").to_csv(), "text/csv")
+        assert status == 400 and "'age' has 'old'" in message
+
+
+def test_csv_keeps_its_codes_and_other_models_keep_their_types(adult_model):
+    from mlflow.pyfunc import scoring_server
+    from mlflow.types import ColSpec, Schema
+    from mlflow.types.schema import AnyType
+
+    Served(adult_model)
+    for kind, expected in ((AnyType(), ["01", "10"]), ("long", [1, 10])):
+        parsed = scoring_server.parse_csv_input(io.StringIO("zip\n01\n10\n"), Schema([ColSpec(kind, "zip")]))
+        assert parsed["zip"].tolist() == expected
 
 
 def test_the_model_brings_its_own_code(adult_model, adult_frame, tmp_path):

@@ -1,25 +1,56 @@
 """Makes MLflow's dashboard open on a table of results. Left alone, it opens on a page about LLM traces."""
 
 import json
-from urllib.parse import quote
+import re
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000
 _VIEW = "derand"
-_COLUMNS = [
-    *(f"metrics.`test/{name}`" for name in ("objective", "violation", "drift", "orderliness")),
-    *(f"params.`{name}`" for name in ("strategy", "seed")),
-    "metrics.`train/violation`",
-]
-VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
+_SAVED_VIEW = "mlflow.sharedViewState."
+_FIRST = ("test/objective", "test/violation")
+_METRICS = (*_FIRST, "train/violation")  # columns are sorted by name, so test/drift would come before them
+
+
+def _view(name: str, settings: Sequence[str], search: str = "", created_at: int = 0) -> str:
+    """A view as the dashboard saves one. It adds a chart for each other metric, after these."""
+    section = {"uuid": "results", "name": "Results", "display": True, "isReordered": True}
+    charts = [
+        {"uuid": key, "type": "BAR", "metricKey": key, "metricSectionId": "results", "deleted": False}
+        for key in _FIRST
+    ]
+    state = {
+        "searchFilter": search,
+        "selectedColumns": [
+            *(f"metrics.`{key}`" for key in _METRICS),
+            *(f"params.`{key}`" for key in settings),
+        ],
+        "compareRunSections": [section],
+        "compareRunCharts": charts,
+        "isAccordionReordered": True,  # or the sections would be sorted by name
+    }
+    return json.dumps({"name": name, "createdAt": created_at, "state": json.dumps(state)})
+
+
+VIEW_TAG = _SAVED_VIEW + _VIEW
 EXPERIMENT_TAGS = {
     "mlflow.experimentKind": "custom_model_development",
-    VIEW_TAG: json.dumps(
-        {"name": "Results", "createdAt": 0, "state": json.dumps({"selectedColumns": _COLUMNS})}
-    ),
+    VIEW_TAG: _view("Results", ["strategy", "seed"]),
 }
 
 
-def results_page(experiment_id: str, sweep: str | None = None) -> str:
-    page = f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
-    return page if sweep is None else f"{page}&searchFilter={quote(f'tags.sweep = {sweep!r}')}"
+def results_page(experiment_id: str, view: str = _VIEW) -> str:
+    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={view}"
+
+
+def save_sweep_page(client: "MlflowClient", experiment_id: str, sweep: str, settings: Sequence[str]) -> str:
+    """Save a view of one sweep, and return its page. A filter in the link would void the view's columns."""
+    key = re.sub(r"\W", "-", f"sweep-{sweep}", flags=re.ASCII)
+    view = _view(f"Sweep {sweep}", [*settings, "seed"], f"tags.sweep = '{sweep}'", int(time.time() * 1000))
+    client.set_experiment_tag(experiment_id, _SAVED_VIEW + key, view)
+    return results_page(experiment_id, key)
