@@ -81,7 +81,7 @@ def deliver(outcome: Outcome, fitted: Fitted, out: Path | None, run: Run) -> Non
             show_outcome(outcome, out)
             tags = {f"searched.{key}": str(value) for key, value in fitted.searched.items()}
             run.finish(outcome, files, out, tags)
-            run_folder.mark_finished(out)
+        run_folder.mark_finished(out)
     except BrokenPipeError:
         raise  # the output's reader has left, which is no fault of the disk
     except OSError as error:

@@ -111,10 +111,11 @@ def check_each_write(command, check, new, kill):
             command()
         assert contents() == after
         if ending == UNTOUCHED:
-            return position
+            break
         shutil.rmtree("out")
         if had_folder:
             shutil.copytree("start", "out")
+    return position
 
 
 @needs_fork
@@ -147,7 +148,8 @@ def test_a_real_run_survives_a_failure_at_each_write_of_its_own_files(derand, ta
     make("out", MINE)
     put("old")
     before = contents()
-    monkeypatch.setattr(plots, "draw_all", lambda _, drawn=plots.draw_all(outcome): drawn)
+    drawn = plots.draw_all(outcome)
+    monkeypatch.setattr(plots, "draw_all", lambda _: drawn)
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "publish", lambda *_: os._exit(UNTOUCHED))
         for position in itertools.count():
