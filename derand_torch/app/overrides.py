@@ -56,7 +56,12 @@ def rewrite(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         configs=any(flag.startswith(_OWN_CONFIGS) for flag in flags),
         classes={match[1] for each in overrides if (match := re.match(r"\+*(\w+)\._target_=", each))},
     )
-    return [_rewrite(override, own) for override in overrides], flags
+    rewritten = [_rewrite(override, own) for override in overrides]
+    # Hydra refuses a second +strategy. Here the last counts, so that advice can be added to a command.
+    replaced = [each for each in rewritten if each.startswith("+strategy=")][:-1]
+    for override in replaced:
+        rewritten.remove(override)
+    return rewritten, flags
 
 
 def _rewrite(argument: str, own: _Own) -> str:

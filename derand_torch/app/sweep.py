@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from derand_torch.app.commands.audit import FLAGGED
@@ -17,8 +17,8 @@ class Receipt:
     sweep: str
     number: int
     overrides: list[str]
-    error: str | None
-    flagged: list[str]  # the reasons of fail_on that apply
+    error: str | None = None
+    flagged: list[str] = field(default_factory=list)  # the reasons of fail_on that apply
 
     def leave_in(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

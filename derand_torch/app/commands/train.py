@@ -54,10 +54,13 @@ def run(arguments: Sequence[str]) -> int:
 def job(composed: DictConfig, command: list[str], receipts: Path) -> None:
     """One run, which `command` and its overrides would start alone."""
     state = HydraConfig.get()
+    overrides: Any = OmegaConf.to_container(state.overrides.task)  # as typed, with any ${...} unresolved
     # Lightning starts the other processes of a distributed run from sys.argv, and they run this job only.
-    sys.argv = [*command, *state.overrides.task]
+    sys.argv = [*command, *overrides]
     if state.mode == RunMode.MULTIRUN:
-        _job_of_a_sweep(composed, state).leave_in(receipts)
+        receipt = sweep.Receipt(Path(state.sweep.dir).name, state.job.num, overrides)
+        _run_for(receipt, composed)
+        receipt.leave_in(receipts)
         return
     # Hydra would print more above any exception but SystemExit.
     try:
@@ -69,9 +72,8 @@ def job(composed: DictConfig, command: list[str], receipts: Path) -> None:
         sys.exit(FLAGGED)
 
 
-def _job_of_a_sweep(composed: DictConfig, state: Any) -> sweep.Receipt:
+def _run_for(receipt: sweep.Receipt, composed: DictConfig) -> None:
     """A failure is kept for the end, since Hydra would show only the first."""
-    receipt = sweep.Receipt(Path(state.sweep.dir).name, state.job.num, list(state.overrides.task), None, [])
     try:
         receipt.flagged = _run(composed, receipt.sweep, receipt.number)
     except _EXPLAINED as error:
@@ -80,7 +82,6 @@ def _job_of_a_sweep(composed: DictConfig, state: Any) -> sweep.Receipt:
         receipt.error = traceback.format_exc()
     if receipt.error:
         print(f"Job {receipt.number} failed. The sweep goes on, and says why at its end.", file=sys.stderr)
-    return receipt
 
 
 def _run(composed: DictConfig, sweep_name: str | None = None, number: int | None = None) -> list[str]:
