@@ -6,7 +6,7 @@ from derand_torch.app.settings import Config
 from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source
 from derand_torch.encoding.prepare import Dataset, prepare
-from derand_torch.encoding.source import table_source
+from derand_torch.encoding.source import as_names, table_source
 from derand_torch.encoding.splitting import SHARES
 from derand_torch.errors import DerandError
 from derand_torch.tables.options import ReadOptions
@@ -20,6 +20,12 @@ def build_dataset(config: Config, task: Task) -> Dataset:
         reading = ReadOptions(**{field.name: node[field.name] for field in fields(ReadOptions)})
         source = table_source(
             node["path"], node["target"], node["positive"], node["groups"], node["drop"], reading
+        )
+        source = replace(
+            source,
+            types=_types(node.get("types") or {}),
+            missing=as_names(node.get("missing")),
+            skip_unlabelled=_flag(node.get("skip_unlabelled", False)),
         )
     else:
         source = named_source(node["name"], regression=task.is_regression(), groups=node["groups"])
@@ -55,6 +61,20 @@ def build_dataset(config: Config, task: Task) -> Dataset:
             "task.objective='squared_error()'. For classes set dataset.kind=multiclass."
         )
     return dataset
+
+
+def _types(types: object) -> dict[str, str]:
+    if not (isinstance(types, dict) and all(types.values())):
+        raise DerandError(
+            f"dataset.types gives columns a type, as in {{zip:category}}. It cannot be {types!r}."
+        )
+    return {str(name): str(type) for name, type in types.items()}
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise DerandError(f"dataset.skip_unlabelled is true or false, not {value!r}.")
+    return value
 
 
 def _name(value: object) -> str | None:

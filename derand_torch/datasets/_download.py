@@ -11,7 +11,7 @@ import platformdirs
 
 from derand_torch.errors import DerandError
 from derand_torch.tables.reader import read_table
-from derand_torch.tables.text import find_columns, fold_name
+from derand_torch.tables.text import find_columns
 
 
 def cache_folder() -> Path:
@@ -56,9 +56,9 @@ class Download:
         return f"Put {self.name} from {self.url} in a folder and set DERAND_DATA_DIR to that folder."
 
     def _table(self, path: Path) -> pd.DataFrame:
-        table = read_table(path, expected=self.columns, headerless=self.columns if self.headerless else ())
-        table = table.loc[:, ~table.columns.map(fold_name).duplicated()]  # COMPAS repeats two columns
         try:
+            headerless = self.columns if self.headerless else ()
+            table = read_table(path, expected=self.columns, headerless=headerless)
             return table[find_columns(self.columns, table.columns)]
         except DerandError as error:
             raise DerandError(f"{path} is not the published file. {error} {self._by_hand}") from error

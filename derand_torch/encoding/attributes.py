@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.errors import DerandError
+from derand_torch.tables.numerals import plainly
 from derand_torch.tables.text import fold
-from derand_torch.tables.values import TRUTH_WORDS, to_levels
+from derand_torch.tables.values import TRUTH_WORDS, regrouped, to_levels
 
 MAX_GROUPS = 256
 MAX_COMBINATIONS = 10_000  # before small groups are merged
@@ -24,14 +25,14 @@ class Attribute:
     def encode(self, columns: list[pd.Series]) -> np.ndarray:
         """Each row's level, or -1 for a value that training did not see."""
         rows, names = combinations(columns)
-        by_truth = {_as_truth(name): code for name, code in self.codes.items()}
-        codes = [self.codes.get(name, by_truth.get(_as_truth(name), -1)) for name in map(fold, names)]
+        by_meaning = regrouped(self.codes, _meaning)
+        codes = [self.codes.get(name, by_meaning.get(_meaning(name), -1)) for name in map(fold, names)]
         return np.array(codes, np.int64)[rows]
 
 
-def _as_truth(name: str) -> tuple:
-    """The same for `1`, `true` and `yes`."""
-    return tuple(TRUTH_WORDS.get(part, part) for part in name.split(" & "))
+def _meaning(name: str) -> tuple:
+    """The same for `01`, `1`, `true` and `yes`."""
+    return tuple(TRUTH_WORDS.get(part, part) for part in map(plainly, name.split(" & ")))
 
 
 def combinations(columns: list[pd.Series]) -> tuple[np.ndarray, list[str]]:

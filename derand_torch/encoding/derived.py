@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.tables.text import column_of, fold
-from derand_torch.tables.values import finite, look_up, parse_numbers, to_levels
+from derand_torch.tables.values import finite, look_up, parse_numbers
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Derived:
             values = _numbers(column)
             answers = np.where(np.isnan(values), -1, values > self.arguments[0])
         elif self.rule == "equals":
-            answers = look_up(to_levels(column), {fold(self.arguments[0]): 1}).clip(min=0)
+            answers = look_up(column, {fold(self.arguments[0]): 1}).clip(min=0)
         else:
             words = re.compile(rf"\b(?:{'|'.join(map(re.escape, self.arguments))})s?\b")
             answers = np.array([bool(words.search(str(text).lower())) for text in column], int)

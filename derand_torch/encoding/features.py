@@ -9,11 +9,12 @@ import pandas as pd
 
 from derand_torch.encoding.embedding import MODEL, embed
 from derand_torch.errors import DerandError
-from derand_torch.tables.dates import date_order, parse_dates
+from derand_torch.tables.dates import USUAL_SPAN, date_order, parse_dates
 from derand_torch.tables.text import MISSING, fold
 from derand_torch.tables.values import finite, look_up, parse_booleans, parse_numbers, to_levels
 
 MAX_LEVELS = 1_000
+FAR = 3  # a value is far from the range of training beyond so many of its widths
 
 Encoded = tuple[np.ndarray, np.ndarray]  # features [rows, width]; which cells training has not prepared for
 
@@ -58,7 +59,14 @@ class Scalar:
         if self.type == "date":
             ends = [str(np.datetime64(int(end), "D")) for end in (self.low, self.high)]
         span = "" if self.type == "boolean" else f" from {ends[0]} to {ends[1]}"
-        return f"{self.type}{span}{', some missing' if self.flagged else ''}"
+        order = {None: "", True: ", day first", False: ", month first"}[self.day_first]
+        return f"{self.type}{span}{order}{', some missing' if self.flagged else ''}"
+
+    def far(self, encoded: np.ndarray) -> np.ndarray:
+        """Which rows lie so far outside the range of training that their unit may be another."""
+        values = encoded[:, 0] * self.scale + self.mean
+        margin = FAR * ((self.high - self.low) or max(abs(self.high), 1))
+        return (values < self.low - margin) | (values > self.high + margin)
 
     def encode(self, column: pd.Series) -> Encoded:
         values = self._round(self._read(column, (self.low, self.high)))
@@ -70,7 +78,7 @@ class Scalar:
 
     def _read(self, column: pd.Series, span: tuple[float, float] | None) -> np.ndarray:
         if self.type == "date":
-            return finite(column, parse_dates(column, self.day_first, trained=True), "date")
+            return finite(column, parse_dates(column, self.day_first, span or USUAL_SPAN), "date")
         values, unreadable = parse_numbers(column, span)
         if self.type == "boolean" and unreadable.any():
             truth, not_boolean = parse_booleans(column)
@@ -114,7 +122,7 @@ class Category:
 
     def encode(self, column: pd.Series) -> Encoded:
         known = {fold(level): code for code, level in enumerate(self.levels)}
-        codes = look_up(to_levels(column), known, missing=len(self.levels) if self.flagged else -1)
+        codes = look_up(column, known, missing=len(self.levels) if self.flagged else -1)
         return codes[:, None] == np.arange(len(self.names)), codes < 0
 
 

@@ -1,120 +1,79 @@
-"""Choosing an encoding for a column of the user's, and noticing columns that should not be features."""
-
-import re
+"""Choosing an encoding for a column of the user's, from a file or from any DataFrame."""
 
 import numpy as np
 import pandas as pd
 
-from derand_torch.encoding.features import Category, Feature, Scalar
-from derand_torch.errors import DerandError
+from derand_torch.encoding.doubts import FEW, counts_rows, named_like_id
+from derand_torch.encoding.features import MAX_LEVELS, Category, Feature, Scalar
+from derand_torch.errors import DerandError, nearest
 from derand_torch.tables.dates import parse_dates
-from derand_torch.tables.text import MISSING, PLACEHOLDERS, cell, distinct, fold_name, is_temporal, to_arrow
-from derand_torch.tables.values import parse_booleans, parse_numbers
+from derand_torch.tables.options import setting
+from derand_torch.tables.text import MISSING, PLACEHOLDERS, cell, distinct, is_temporal, matches, to_arrow
+from derand_torch.tables.values import parse_booleans, parse_numbers, unreadable_words
 
-FEW = 20  # a column with no more distinct values than this can always be a category
-MANY = 100  # levels, above which a category with few rows for each is suspect
-LEAK_ROWS = 20_000
-LEAK_SHARE = 0.8  # of the target's variance
-EMPTY = "empty in the training rows"
+TYPES = ("category", "number", "date", "boolean")
+EMPTY = "empty"
 ID_LIKE = "an id or free text"
 
 
-def infer_feature(column: pd.Series) -> Feature | str:
-    """The encoding fitted to a column's training rows, or the reason to leave the column out."""
+def infer_feature(
+    column: pd.Series, train: np.ndarray | slice = slice(None), stated: str | None = None
+) -> Feature | str:
+    """The encoding fitted to a column's `train` rows, or the reason to leave the column out.
+
+    Its type is `stated`, or else is judged by all its rows, so that it does not depend on the split.
+    """
+    if stated not in (None, *TYPES):
+        raise DerandError(f"dataset.types gives {column.name!r} no known type. {nearest(stated, TYPES)}")
+    type = stated or _guess_type(column)
+    if type not in TYPES:
+        return type
+    if type != "category":
+        return Scalar.fit(column.iloc[train], type)
+    category = Category.fit(column.iloc[train], min_count=2)
+    return category if category.levels else Category.fit(column.iloc[train])
+
+
+def _guess_type(column: pd.Series) -> str:
+    """One of `TYPES`, or the reason why it has none."""
     if is_temporal(to_arrow(column)) and column.notna().any():
-        return Scalar.fit(column, "date")
-    numbers, unreadable = parse_numbers(column)
+        return "date"
+    numbers, unreadable = parse_numbers(column, strict=False)
     if not unreadable.any():
-        present = numbers[~np.isnan(numbers)]
-        if not len(present):
-            return EMPTY
-        if _named_like_id(str(column.name)) and _counts_rows(present, spread=np.inf):
-            return ID_LIKE
-        return Scalar.fit(column, "boolean" if np.isin(present, (0, 1)).all() else "number")
-
+        return _type_of_numbers(column, numbers[~np.isnan(numbers)])
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
-    filled = int((codes >= 0).sum())
-    if len(texts) <= FEW and not (truth := parse_booleans(column))[1].any() and {0, 1} <= set(truth[0]):
-        return Scalar.fit(column, "boolean")
-    # The order is a guess here, since only a column of dates is worth a question about it.
-    guessed = column.copy(deep=False)
-    guessed.attrs = {"day_first": True, "day_first_stated": True}
-    dates, not_dates = parse_dates(guessed)
+    if len(texts) <= FEW:
+        truth, not_boolean = parse_booleans(column)
+        if not not_boolean.any() and {0, 1} <= set(truth):
+            return "boolean"
+        if matches(texts, r"\d\.\d+\.\d\d?").all():  # versions, which a few dates could pass for
+            return _type_of_words(column, codes)
+    dates, not_dates = parse_dates(column, strict=False)
     if not not_dates.any():
-        return Scalar.fit(column, "date")
+        return "date"
     for kind, values, bad in (("number", numbers, unreadable), ("date", dates, not_dates)):
-        if bad.sum() <= 0.2 * filled and len(pd.unique(values)) > FEW:
+        if bad.sum() <= 0.2 * (codes >= 0).sum() and len(pd.unique(values)) > FEW:
             raise DerandError(
-                f"{cell(column, bad)}, among {kind}s. Correct it, or list the column in dataset.drop."
+                f"{cell(column, bad)}, among {kind}s. If that means missing, set "
+                f"{setting('missing', unreadable_words(column, bad))}. If the column holds codes, set "
+                f"{setting('types', {str(column.name): 'category'})}. Keep what either lists already."
             )
-    rows_a_level = 10 if _named_like_id(str(column.name)) else 2
-    if len(texts) > max(FEW, filled / rows_a_level):
+    return _type_of_words(column, codes)
+
+
+def _type_of_numbers(column: pd.Series, numbers: np.ndarray) -> str:
+    if not len(numbers):
+        return EMPTY
+    if named_like_id(column.name) and counts_rows(numbers, spread=np.inf):
         return ID_LIKE
-    category = Category.fit(column, min_count=2)
-    return category if category.levels else ID_LIKE
+    if pd.api.types.is_string_dtype(column.dtype) and (numbers == numbers.round()).all():
+        codes, texts = distinct(column, MISSING + PLACEHOLDERS)
+        if matches(texts, r"0\d+").any():  # a code, since no amount is written so
+            return _type_of_words(column, codes) if len(texts) <= MAX_LEVELS else ID_LIKE
+    return "boolean" if np.isin(numbers, (0, 1)).all() else "number"
 
 
-def _named_like_id(name: str) -> bool:
-    words = fold_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    return bool(re.search(r"\b(id|uid|key)$|^(id|unnamed)\b|^(index|row)$", words))
-
-
-def _counts_rows(numbers: np.ndarray, spread: float) -> bool:
-    """Whether these are whole numbers that never repeat, within a range of `spread` times their count."""
-    head = numbers[:LEAK_ROWS]
-    return bool(
-        len(head) > FEW
-        and (head == head.round()).all()
-        and len(pd.unique(head)) == len(head)
-        and np.ptp(numbers) <= spread * len(numbers)
-    )
-
-
-def _looks_like_accounts(numbers: np.ndarray) -> bool:
-    """Whether they never repeat, and all have one length of seven or more digits, as amounts rarely do."""
-    return (
-        _counts_rows(numbers, spread=np.inf)
-        and len(f"{numbers.max():.0f}") == len(f"{numbers.min():.0f}") >= 7
-    )
-
-
-def suspicion(feature: Feature, column: pd.Series, y: np.ndarray) -> str | None:
-    """A warning about a feature that is nearly numeric, counts the rows, or gives the target `y` away."""
-    advice = "If so, list it in dataset.drop."
-    if feature.type == "number":
-        numbers = parse_numbers(column)[0]
-        name = feature.column
-        if _counts_rows(numbers, spread=4):
-            return f"Column {name!r} numbers the rows and may be an id. {advice}"
-        if _looks_like_accounts(numbers):
-            return f"Column {name!r} holds long whole numbers that differ, and may be an id. {advice}"
-    if isinstance(feature, Category):
-        if (levels := len(feature.levels)) > max(MANY, len(column) / 20):
-            return f"Column {feature.column!r} puts {levels} values in the model, and may be an id. {advice}"
-        numbers, unreadable = parse_numbers(column)
-        if 0 < unreadable.sum() < 0.2 * np.isfinite(numbers).sum():
-            return f"{cell(column, unreadable)}, among numbers, so the column is read as categories."
-    every = slice(None, None, -(-len(y) // LEAK_ROWS))
-    block = feature.encode(column.iloc[every])[0]
-    y = y[every]
-    if isinstance(feature, Scalar):
-        values = block[:, 0]
-        edges = np.quantile(values, np.linspace(0, 1, min(100, len(y) // 4) + 2))
-        bins = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
-    else:
-        bins = np.where(block.any(1), block.argmax(1) + 1, 0)
-    if (share := _explained(bins, y)) > LEAK_SHARE:
-        return f"Column {feature.column!r} alone explains {share:.0%} of the target and may leak it. {advice}"
-    return None
-
-
-def _explained(bins: np.ndarray, y: np.ndarray) -> float:
-    """The share of the target's variance that the bins explain, adjusted for their number."""
-    sizes = np.bincount(bins)
-    outcomes = [y.astype(float)] if y.dtype.kind == "f" else [(y == label) * 1.0 for label in np.unique(y)]
-    total = sum(outcome.var() for outcome in outcomes)
-    spare_rows = len(y) - np.count_nonzero(sizes)
-    if not total or spare_rows < 10:
-        return 0.0
-    within = sum(((o - (np.bincount(bins, o) / sizes.clip(min=1))[bins]) ** 2).sum() for o in outcomes)
-    return 1 - within / spare_rows / total
+def _type_of_words(column: pd.Series, codes: np.ndarray) -> str:
+    counts = np.bincount(codes[codes >= 0])
+    rows_a_level = 10 if named_like_id(column.name) else 2
+    return ID_LIKE if counts.max() < 2 or len(counts) > max(FEW, counts.sum() / rows_a_level) else "category"

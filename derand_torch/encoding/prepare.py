@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from derand_torch.encoding.derived import label_column
-from derand_torch.encoding.roles import assign_roles, fit_attributes, fit_features
-from derand_torch.encoding.schema import GROUP, Schema
+from derand_torch.encoding.roles import Roles, assign_roles, fit_attributes, fit_features
+from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.source import Source, as_names
 from derand_torch.encoding.splitting import (
     SHARES,
@@ -27,9 +27,16 @@ from derand_torch.encoding.splitting import (
     split_by_column,
     without_validation,
 )
-from derand_torch.encoding.summary import check_labels, check_weights, summarise
-from derand_torch.encoding.target import fit_target
+from derand_torch.encoding.summary import (
+    check_blindness,
+    check_guessed_kind,
+    check_labels,
+    check_weights,
+    summarise,
+)
+from derand_torch.encoding.target import fit_target, unlabelled
 from derand_torch.errors import DerandError, nearest
+from derand_torch.tables.header import is_numbered
 from derand_torch.tables.values import to_keys
 
 __all__ = ["SPLITS", "Dataset", "Split", "prepare"]
@@ -37,6 +44,7 @@ __all__ = ["SPLITS", "Dataset", "Split", "prepare"]
 SAMPLE_CELLS = 20_000_000  # encodings are fitted on the training rows of a sample this large
 MEMORY_BYTES = 2**30  # a larger feature matrix lives in a file
 BLOCK_CELLS = 2**23  # features encoded at a time
+_KIND_OF_TYPE = {"number": "regression", "boolean": "binary"}
 
 
 @dataclass
@@ -86,8 +94,12 @@ def prepare(
     references = as_names(references)
     chunks = iter(source.chunks())
     first = next(chunks)
-    roles = assign_roles(source, list(first.columns), as_names(columns), references, key)
-    labels, sample, sampled = _survey(chain([first], chunks), roles.label_columns)
+    header = list(first.columns)
+    roles = assign_roles(source, header, as_names(columns), references, key)
+    skipped: list[int] = []
+    labels, sample, sampled = _survey(
+        _usable(chain([first], chunks), source, roles, skipped), roles.label_columns
+    )
     keys = to_keys(labels[roles.key]) if roles.key else None
     if roles.split:
         parts = split_by_column(labels[roles.split])
@@ -97,15 +109,16 @@ def prepare(
         parts = without_validation(parts)
 
     in_train = np.isin(sampled, parts["train"], kind="table")
-    train = sample[in_train]
-    derived = {name: rule.fit(train) for name, rule in roles.derived.items()}
+    derived = {name: rule.fit(sample[in_train]) for name, rule in roles.derived.items()}
     outcome = label_column(labels, roles.target, derived)
-    target = fit_target(outcome, parts["train"], kind or source.kind, source.positive)
+    kind = kind or source.kind or _KIND_OF_TYPE.get(roles.types.get(roles.target, ""))
+    target = fit_target(outcome, parts["train"], kind, source.positive)
     if references and not target.codes:
         raise DerandError(
             f"Earlier decisions in {references[0]!r} need a target with classes, not a quantity."
         )
     attributes, notes = fit_attributes(roles, labels, derived, min_group_size)
+    headerless = header if is_numbered(header) else list(source.headerless)
     schema = Schema(
         target,
         [],
@@ -114,9 +127,14 @@ def prepare(
         derived,
         use_groups,
         roles.key,
-        list(source.headerless),
+        headerless,
         roles.weight,
+        source.missing,
     )
+    if sum(skipped):
+        notes.append(f"Rows without a label in {roles.target!r} are left out: {sum(skipped):,}.")
+    if kind is None and source.features is None:
+        notes += check_guessed_kind(schema)
     if keys is not None and (shared := shared_keys(keys, parts)):
         notes.append(
             f"{shared:,} values of the key {roles.key!r} have rows in several splits of {roles.split!r}, "
@@ -128,12 +146,16 @@ def prepare(
     protected = _protected(schema, source.protected)
     y, codes = schema.labelled(labels)
     notes += check_labels(schema, y[parts["train"]], codes[GROUP][parts["train"]] if roles.groups else None)
-    schema.features, left_out, doubts = fit_features(source, roles, train, y.numpy()[sampled[in_train]])
+    schema.features, left_out, doubts = fit_features(
+        source, roles, sample, in_train, y.numpy()[sampled[in_train]]
+    )
+    doubts += check_blindness(schema, source, roles, header)
     if not schema.features:
         doubts.append("No column is left as a feature.")
 
     whole = len(sample) == len(labels)
-    x, digest = _encode(schema, [sample] if whole else source.chunks(), keys, parts, scratch)
+    rows_again = [sample] if whole else _usable(source.chunks(), source, roles, [])
+    x, digest = _encode(schema, rows_again, keys, parts, scratch)
     for values in (y, *codes.values(), *([] if weights is None else [weights])):
         digest.update(values.numpy().data)
     digest.update(json.dumps([schema.kind, schema.levels]).encode())
@@ -149,10 +171,29 @@ def prepare(
         )
         for name, part in parts.items()
     }
-    summary = summarise(schema, roles, left_out, list(first.columns))
+    summary = summarise(schema, roles, left_out, sample)
     return Dataset(
         source.name, splits, schema, summary, notes + doubts, digest.hexdigest()[:32], protected, roles.score
     )
+
+
+def _usable(
+    chunks: Iterable[pd.DataFrame], source: Source, roles: Roles, skipped: list[int]
+) -> Iterator[pd.DataFrame]:
+    """The chunks with the user's missing words applied. Rows that are left out are counted in `skipped`."""
+    untouched = {name for name, role in roles.taken.items() if role in ("key", "split", "weight", "dropped")}
+    untouched -= set(roles.slices.values())
+    kept = 0
+    for chunk in chunks:
+        chunk = with_missing(chunk, [name for name in chunk if name not in untouched], source.missing)
+        if source.skip_unlabelled:
+            blank = unlabelled(chunk[roles.target])
+            skipped.append(int(blank.sum()))
+            chunk = chunk[~blank]
+        kept += len(chunk)
+        yield chunk
+    if not kept:
+        raise DerandError(f"No row has a label in {roles.target!r}. Check dataset.target.")
 
 
 def _survey(

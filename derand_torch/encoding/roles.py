@@ -1,5 +1,6 @@
 """Giving every column of a table its role, and fitting the schema."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ import pandas as pd
 
 from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute, fit_attribute
 from derand_torch.encoding.derived import Derived, label_column
+from derand_torch.encoding.doubts import misreading, suspicion
 from derand_torch.encoding.features import Buckets, Feature, Scalar
-from derand_torch.encoding.inference import infer_feature, suspicion
+from derand_torch.encoding.inference import ID_LIKE, infer_feature
 from derand_torch.encoding.schema import GROUP
 from derand_torch.encoding.source import Source
 from derand_torch.errors import DerandError
@@ -29,6 +31,7 @@ class Roles:
     split: str | None
     weight: str | None
     score: str | None
+    types: dict[str, str]
     derived: dict[str, Derived]
     taken: dict[str, str]  # raw column to role, for all that are not features
     label_columns: list[str]  # the raw columns behind the target, attributes, key, split and weight
@@ -77,6 +80,7 @@ def assign_roles(
         found["group"],
         slices,
         **single,
+        types=dict(zip(find_columns(source.types, known), source.types.values(), strict=True)),
         derived=derived,
         taken=taken,
         label_columns=label_columns,
@@ -109,35 +113,41 @@ def fit_attributes(
 
 
 def fit_features(
-    source: Source, roles: Roles, train: pd.DataFrame, y: np.ndarray
+    source: Source, roles: Roles, sample: pd.DataFrame, in_train: np.ndarray, y: np.ndarray
 ) -> tuple[list[Feature], dict[str, str], list[str]]:
-    """The features fitted on training rows, the reason for each column left out, and warnings."""
-    features: list[Feature] = [Scalar.fit(train[roles.score])] if roles.score else []
-    left_out: dict[str, str] = {}
-    notes = []
+    """The features fitted on the training rows, the reason for each column left out, and warnings."""
+    features: list[Feature] = [Scalar.fit(sample[roles.score][in_train])] if roles.score else []
     if source.features is not None:
         for name, fit in zip(
-            find_columns(source.features, train.columns), source.features.values(), strict=True
+            find_columns(source.features, sample.columns), source.features.values(), strict=True
         ):
             if name not in roles.taken:
-                fitted = fit(train[name])
+                fitted = fit(sample[name][in_train])
                 stays = source.buckets or not isinstance(fitted, Buckets)
-                features.append(fitted if stays else Scalar.fit(train[name]))
+                features.append(fitted if stays else Scalar.fit(sample[name][in_train]))
         return features, {}, []
-    # In order of name, so that moving a column changes nothing.
-    candidates = sorted((name for name in train.columns if name not in roles.taken), key=fold_name)
+    left_out = {}
+    notes = []
     width = 0
-    for name in find_columns(candidates, train.columns):
-        feature = infer_feature(train[name])
+    # In order of name, so that moving a column changes nothing.
+    for name in sorted((name for name in sample.columns if name not in roles.taken), key=fold_name):
+        column = sample[name]
+        original = re.sub(r"\.\d+$", "", name)
+        if original != name and original in sample and column.equals(sample[original]):
+            left_out[name] = f"a copy of {original!r}"
+            continue
+        feature = infer_feature(column, in_train, roles.types.get(name))
         if isinstance(feature, str):
             left_out[name] = feature
-            notes.append(f"Column {name!r} is left out: it is {feature}.")
+            advice = " To use it, give its type in dataset.types." if feature == ID_LIKE else ""
+            notes.append(f"Column {name!r} is left out: it is {feature}.{advice}")
             continue
         if (width := width + len(feature.names)) > MAX_FEATURES:
             raise DerandError(
                 f"The table encodes to over {MAX_FEATURES:,} features. List columns in dataset.drop."
             )
         features.append(feature)
-        if note := suspicion(feature, train[name], y):
-            notes.append(note)
+        is_stated = roles.types.get(name) == "category"
+        doubts = (None if is_stated else misreading(feature, column), suspicion(feature, column[in_train], y))
+        notes += filter(None, doubts)
     return features, left_out, notes

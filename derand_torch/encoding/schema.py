@@ -1,7 +1,8 @@
 """What training learned about a table, saved with the model and applied to new rows."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,17 +14,21 @@ from torch import Tensor
 
 from derand_torch.encoding.attributes import Attribute, combinations
 from derand_torch.encoding.derived import Derived, label_column
-from derand_torch.encoding.features import ENCODINGS, Feature
+from derand_torch.encoding.features import ENCODINGS, Category, Feature, Scalar
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.tables.header import is_numbered
+from derand_torch.tables.numerals import plainly
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
-from derand_torch.tables.text import cell, column_of, find_columns, fold_name
-from derand_torch.tables.values import finite, parse_numbers, to_keys
+from derand_torch.tables.text import cell, column_of, find_columns, fold, fold_name
+from derand_torch.tables.values import finite, parse_numbers, to_keys, without_words
 
 GROUP = "group"
 # Format 1 has no such fields, so each is written only where it is in use.
-_FORMAT_2_FIELDS = ("weight",)
+_FORMAT_2_FIELDS = ("weight", "missing")
+_UNKNOWN = "Missing values, or ones unseen or rare in training, are encoded as unknown"
+_FAR = "Values lie far outside the range of training, so check their unit"
 
 
 @dataclass
@@ -35,14 +40,22 @@ class Schema:
     derived: dict[str, Derived] = field(default_factory=dict)
     use_groups: bool = False
     key: str | None = None
-    headerless: list[str] = field(default_factory=list)  # the columns of a publisher's file with no header
+    headerless: list[str] = field(default_factory=list)  # the columns of a file with no header
     weight: str | None = None
+    missing: list[str] = field(default_factory=list)  # further words that mean missing
 
     @property
     def format_version(self) -> int:
         """The oldest saved format that can hold this schema."""
-        parts = [self, self.target, *self.features, *self.attributes.values()]
-        return 2 if any(getattr(part, name, None) for part in parts for name in _FORMAT_2_FIELDS) else 1
+        names = [*self.target.codes]
+        names += [level for each in self.features if isinstance(each, Category) for level in each.levels]
+        names += [
+            part for each in self.attributes.values() for name in each.codes for part in name.split(" & ")
+        ]
+        # A reader of format 1 respells every number, so it would never find a code such as `01`.
+        has_codes = any(fold(plainly(name)) != fold(name) for name in names)
+        has_fields = any(getattr(self, name) for name in _FORMAT_2_FIELDS)
+        return 2 if has_codes or has_fields or is_numbered(self.headerless) else 1
 
     @property
     def kind(self) -> str:
@@ -89,11 +102,12 @@ class Schema:
         sliced = [name for attribute in self.attributes.values() for name in attribute.columns]
         return list(dict.fromkeys(map(self._raw, [self.target.column, *sliced, *self.references])))
 
-    def read(self, path: str | Path, options: ReadOptions = DETECT) -> Iterator[pd.DataFrame]:
-        """A file's chunks, with the header found by this schema's columns."""
-        return read_chunks(
-            path, options, expected=self.inputs + self.label_inputs, headerless=self.headerless
-        )
+    def read(
+        self, path: str | Path, options: ReadOptions = DETECT, labelled: bool = False
+    ) -> Iterator[pd.DataFrame]:
+        """A file's chunks. The sheet and the header are found by the inputs, and if `labelled` the labels."""
+        expected = self.inputs + self.label_inputs if labelled else self.inputs
+        return read_chunks(path, options, expected=expected, headerless=self.headerless)
 
     def encode(self, frame: pd.DataFrame) -> tuple[Tensor, Tensor | None]:
         """Features [rows, d] as float32, and the int64 key of each row if the model has one."""
@@ -116,27 +130,29 @@ class Schema:
             raise DerandError(f"{cell(column, weights == 0)}, and no weight is above 0. Correct the weights.")
         return torch.tensor(weights)
 
-    def feature_matrix(self, frame: pd.DataFrame) -> tuple[np.ndarray, dict[str, int]]:
-        """The features, and for each column how many cells held something that training did not see."""
+    def feature_matrix(self, frame: pd.DataFrame) -> tuple[np.ndarray, Counter[tuple[str, str]]]:
+        """The features, and how many cells training has not prepared for, by reason and column."""
         if not isinstance(frame, pd.DataFrame):
             raise DerandError(f"Expected a pandas DataFrame with named columns, not {type(frame).__name__}.")
         found = dict(zip(self.inputs, find_columns(self.inputs, frame.columns), strict=True))
+        frame = with_missing(frame, [name for name in found.values() if name != self.key], self.missing)
         # Filled a feature at a time, which is fast only when each feature is contiguous.
         x = np.zeros((len(self.feature_names), len(frame)), np.float32)
-        unseen = {}
+        unseen: Counter[tuple[str, str]] = Counter()
         start = 0
         for feature in self.features:
             block, unknown = feature.encode(frame[found[feature.column]])
             x[start : (start := start + block.shape[1])] = block.T
-            if unknown.any():
-                unseen[feature.column] = int(unknown.sum())
+            unseen[_UNKNOWN, feature.column] = int(unknown.sum())
+            if isinstance(feature, Scalar):
+                unseen[_FAR, feature.column] = int(feature.far(block).sum())
         if self.use_groups:
             x[start + self._known_groups(frame), np.arange(len(frame))] = 1
-        return np.ascontiguousarray(x.T), unseen
+        return np.ascontiguousarray(x.T), +unseen
 
     def labelled(self, frame: pd.DataFrame) -> tuple[Tensor, dict[str, Tensor]]:
         """The target, and each attribute's codes into `levels` (-1 for a level unseen in training)."""
-        find_columns(self.label_inputs, frame.columns)
+        frame = with_missing(frame, find_columns(self.label_inputs, frame.columns), self.missing)
         y = self.target.encode(label_column(frame, self.target.column, self.derived))
         codes = {
             name: attribute.encode(self._columns(frame, name)) for name, attribute in self.attributes.items()
@@ -149,8 +165,9 @@ class Schema:
         return self.target.decode(decisions.detach().cpu().numpy())
 
     def to_json(self) -> dict[str, Any]:
-        features = [{"encoding": type(feature).__name__, **_fields(feature)} for feature in self.features]
-        return _fields(self) | {"features": features}
+        features = [{"encoding": type(feature).__name__, **asdict(feature)} for feature in self.features]
+        fields = asdict(self) | {"features": features}
+        return {name: value for name, value in fields.items() if value or name not in _FORMAT_2_FIELDS}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -188,15 +205,17 @@ class Schema:
         return codes
 
 
-def _fields(part: Any) -> dict[str, Any]:
-    def in_use(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: value for name, value in fields if value or name not in _FORMAT_2_FIELDS}
+def with_missing(frame: pd.DataFrame, columns: Iterable[str], words: list[str]) -> pd.DataFrame:
+    """The frame with `words` made missing in these columns."""
+    if not words:
+        return frame
+    frame = frame.copy(deep=False)
+    for name in columns:
+        frame[name] = without_words(frame[name], words)
+    return frame
 
-    return asdict(part, dict_factory=in_use)
 
-
-def warn_of_unseen(unseen: Mapping[str, int]) -> None:
-    if unseen:
-        counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
-        message = f"Missing values, or ones unseen or rare in training, are encoded as unknown: {counts}."
-        warnings.warn(message, DerandWarning, stacklevel=3)
+def warn_of_unseen(unseen: Mapping[tuple[str, str], int]) -> None:
+    for reason in (_UNKNOWN, _FAR):
+        if counts := [f"{count:,} in {name!r}" for (why, name), count in unseen.items() if why == reason]:
+            warnings.warn(f"{reason}: {', '.join(counts)}.", DerandWarning, stacklevel=3)

@@ -35,6 +35,9 @@ class Source:
     features: dict[str, Fit] | None = None  # the only features and their encodings; None infers both
     derived: dict[str, Derived] = field(default_factory=dict)
     headerless: Sequence[str] = ()
+    types: dict[str, str] = field(default_factory=dict)  # the user's word on columns, in place of the guess
+    missing: list[str] = field(default_factory=list)  # further words that mean missing
+    skip_unlabelled: bool = False
 
 
 def table_source(
@@ -55,6 +58,8 @@ def table_source(
     return Source(Path(path).name.split(".")[0] or "table", chunks, target, positive, groups, drop)
 
 
-def as_names(names: str | Iterable[object] | None) -> list[str]:
-    """Column names as a list, also when one is given bare."""
-    return [names] if isinstance(names, str) else [str(name) for name in names or ()]
+def as_names(names: str | float | Iterable[object] | None) -> list[str]:
+    """Names or words as a list, also when one is given bare."""
+    if names is None:
+        return []
+    return [str(names)] if isinstance(names, str | float | int) else [str(name) for name in names]

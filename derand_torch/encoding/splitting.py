@@ -8,7 +8,7 @@ import pandas as pd
 
 from derand_torch.errors import DerandError
 from derand_torch.tables.text import cell
-from derand_torch.tables.values import look_up, to_levels
+from derand_torch.tables.values import look_up
 
 SPLITS = ("train", "val", "test")
 SHARES = (4 / 9, 2 / 9, 1 / 3)
@@ -38,7 +38,7 @@ def split_at_random(rows: int, keys: np.ndarray | None, shares: Sequence[float],
 
 
 def split_by_column(column: pd.Series) -> Parts:
-    assigned = look_up(to_levels(column), {name: index for index, name in enumerate(SPLITS)})
+    assigned = look_up(column, {name: index for index, name in enumerate(SPLITS)})
     if (unknown := assigned < 0).any():
         raise DerandError(f"{cell(column, unknown)}, but a split is train, val or test. Correct it.")
     parts = _parts(assigned)

@@ -1,13 +1,16 @@
 """The column to predict: the user's labels to tensors, and decisions back."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from derand_torch.errors import DerandError, nearest
-from derand_torch.tables.text import cell, fold
+from derand_torch.tables.numerals import plainly
+from derand_torch.tables.options import setting
+from derand_torch.tables.text import cell, distinct, fold
 from derand_torch.tables.values import (
     TRUTH,
     TRUTH_WORDS,
@@ -16,6 +19,7 @@ from derand_torch.tables.values import (
     parse_numbers,
     to_levels,
     to_numbers,
+    unreadable_words,
 )
 
 KINDS = ("binary", "multiclass", "regression")
@@ -39,12 +43,11 @@ class Target:
         return scaled.astype(np.float32)
 
     def class_indices(self, column: pd.Series) -> np.ndarray:
-        levels = to_levels(column)
-        _require_values(column, levels.isna())
         codes = self.codes
         if len(self.classes) == 2:
             codes = _synonyms(codes) | codes
-        indices = look_up(levels, codes)
+        indices = look_up(column, codes, missing=-2)
+        _require_values(column, indices == -2)
         if (unknown := indices < 0).any():
             hint = nearest(column.iloc[unknown.argmax()], self.classes)
             raise DerandError(f"{cell(column, unknown)}, which is no label of {self.column!r}. {hint}")
@@ -69,20 +72,28 @@ def fit_target(column: pd.Series, train: np.ndarray, kind: str | None, positive:
     name = str(column.name)
     if kind not in (None, *KINDS):
         raise DerandError(f"dataset.kind={kind} is unknown. {nearest(kind, KINDS)}")
+    if (blank := unlabelled(column)).any():
+        raise DerandError(
+            f"{cell(column, blank)}, but every row needs a label. "
+            "To leave such rows out, set dataset.skip_unlabelled=true."
+        )
     numbers = to_numbers(column)
     if numbers is not None:
         finite(column, (numbers, np.zeros(len(column), bool)), "number")
     if positive is None and kind in (None, "regression"):
         readings = pd.unique(parse_numbers(column)[0] if numbers is None else numbers)
         if len(readings) > FEW_NUMBERS or (kind == "regression" and numbers is not None):
+            if numbers is not None and (gaps := np.isnan(numbers)).any():
+                raise DerandError(
+                    f"{cell(column, gaps)}, but every row needs a label. To leave such rows out, set "
+                    f"{setting('missing', unreadable_words(column, gaps))} dataset.skip_unlabelled=true."
+                )
             values = _quantities(column)[train]
             if values.min() == values.max():
                 raise DerandError(f"Target {name!r} is {values[0]:g} in every training row. It has to vary.")
             return Target(name, "regression", low=float(values.min()), high=float(values.max()))
 
-    levels = to_levels(column)
-    _require_values(column, levels.isna())
-    labels = list(levels.categories)
+    labels = list(to_levels(column).categories)
     if len(labels) == 1:
         raise DerandError(f"Target {name!r} has the single class {labels[0]!r}. Training needs at least two.")
     if len(labels) > MAX_CLASSES:
@@ -90,14 +101,40 @@ def fit_target(column: pd.Series, train: np.ndarray, kind: str | None, positive:
             f"Target {name!r} has {len(labels):,} classes and the limit is {MAX_CLASSES}. "
             "Check dataset.target, or set dataset.kind=regression for a quantity."
         )
-    classes = _typed(labels)
     folded = [fold(label) for label in labels]
-    if kind == "multiclass" or (kind is None and positive is None and len(labels) > 2):
-        return Target(name, "multiclass", classes, {label: code for code, label in enumerate(folded)})
-    chosen = _positive(name, labels, positive)
-    negative = classes[1 - chosen] if len(labels) == 2 else f"not {labels[chosen]}"
-    codes = {label: int(code == chosen) for code, label in enumerate(folded)}
-    return Target(name, kind or "binary", [negative, classes[chosen]], codes)
+    one_pair = spell_yes_and_no(folded)
+    if kind == "multiclass" or (kind is None and positive is None and len(labels) > 2 and not one_pair):
+        return Target(name, "multiclass", _typed(labels), {label: code for code, label in enumerate(folded)})
+    chosen = _positives(name, labels, positive)
+    if one_pair:
+        chosen = {label for label in folded if TRUTH[label] in {TRUTH[each] for each in chosen}}
+    codes = {label: int(label in chosen) for label in folded}
+    sides = [[label for label in labels if codes[fold(label)] == code] for code in (0, 1)]
+    if not sides[0]:
+        raise DerandError(f"dataset.positive lists every label of {name!r}. Leave the negative ones out.")
+    if one_pair:
+        sides = [[max(side, key=len)] for side in sides]
+    return Target(name, kind or "binary", _binary_classes(*sides), codes)
+
+
+def unlabelled(column: pd.Series) -> np.ndarray:
+    return distinct(column)[0] < 0
+
+
+def spell_yes_and_no(labels: Collection[str]) -> bool:
+    """Whether the folded labels are two in several spellings. A letter counts beside its word or opposite."""
+    company = {"y": ("yes", "n"), "n": ("no", "y"), "t": ("true", "f"), "f": ("false", "t")}
+    return {TRUTH.get(label) for label in labels} == {0, 1} and all(
+        any(other in labels for other in company[label]) for label in labels if label in company
+    )
+
+
+def _binary_classes(negatives: list[str], positives: list[str]) -> list:
+    """What a decision is called."""
+    if len(positives) > 1:
+        return [" or ".join(negatives), " or ".join(positives)]
+    *others, positive = _typed([*negatives, *positives])
+    return [others[0] if len(others) == 1 else f"not {positives[0]}", positive]
 
 
 def _synonyms(codes: dict[str, int]) -> dict[str, int]:
@@ -108,22 +145,25 @@ def _synonyms(codes: dict[str, int]) -> dict[str, int]:
     return {} if any(TRUTH_WORDS.get(label, code) != code for label, code in codes.items()) else TRUTH_WORDS
 
 
-def _positive(name: str, labels: list[str], positive: object) -> int:
+def _positives(name: str, labels: list[str], positive: object) -> set[str]:
+    """The folded labels that `positive`, one value or a list, refers to."""
     folded = [fold(label) for label in labels]
-    if positive is None:
+    if positive is None or positive == []:
         truths = [0 if label == "-1" else TRUTH.get(label, -1) for label in folded]
-        if sorted(truths) == [0, 1]:
-            return truths.index(1)
+        if sorted(truths) == [0, 1] or spell_yes_and_no(folded):
+            return {folded[truths.index(1)]}
         raise DerandError(
             f"Target {name!r} has the labels {_listed(labels)}. Name the positive one: dataset.positive=..."
         )
-    wanted = fold(to_levels(pd.Series([positive]))[0])
-    if wanted in folded:
-        return folded.index(wanted)
+    if isinstance(positive, list | tuple):
+        return {label for each in positive for label in _positives(name, labels, str(each))}
+    (index,) = look_up(pd.Series([positive]), {label: index for index, label in enumerate(folded)})
+    if index >= 0:
+        return {folded[index]}
     # YAML reads `yes` as true, and a file may hold true as 1.
-    alike = [index for index, label in enumerate(folded) if TRUTH.get(label, -1) == TRUTH.get(wanted)]
-    if len(alike) == 1:
-        return alike[0]
+    alike = {label for label in folded if TRUTH.get(label, -1) == TRUTH.get(fold(positive))}
+    if len(alike) == 1 or (alike and spell_yes_and_no(folded)):
+        return alike
     raise DerandError(
         f"dataset.positive={positive!r} does not occur in {name!r}. {nearest(positive, labels)}"
     )
@@ -133,7 +173,7 @@ def _typed(labels: list[str]) -> list:
     if {fold(label) for label in labels} == {"false", "true"}:
         return [fold(label) == "true" for label in labels]
     for pattern, convert in ((r"-?[0-9]+", int), (r"-?[0-9]+(\.[0-9]+)?", float)):
-        if all(re.fullmatch(pattern, label) for label in labels):
+        if all(re.fullmatch(pattern, label) and plainly(label) == label for label in labels):
             return [convert(label) for label in labels]
     return labels
 

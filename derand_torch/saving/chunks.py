@@ -18,16 +18,16 @@ _NUMBERS = 2**23  # encoded at once: one-hot columns make a chunk many times wid
 
 
 def encoded_chunks(
-    model: Model, path: str | Path, options: ReadOptions = DETECT
+    model: Model, path: str | Path, options: ReadOptions = DETECT, labelled: bool = False
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Each chunk's `x` and `key`. Unseen values are counted over the whole file, for one warning."""
     schema = model.schema
     if schema is None:
         yield from (model.encode(_as_numbers(frame)) for frame in read_chunks(path, options))
         return
-    unseen: Counter[str] = Counter()
+    unseen: Counter[tuple[str, str]] = Counter()
     rows = max(1, _NUMBERS // len(schema.feature_names))
-    for chunk in schema.read(path, options):
+    for chunk in schema.read(path, options, labelled):
         for frame in (chunk.iloc[start : start + rows] for start in range(0, len(chunk), rows)):
             x, unknown = schema.feature_matrix(frame)
             unseen.update(unknown)

@@ -9,35 +9,45 @@ import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError
 from derand_torch.tables.options import option
+from derand_torch.tables.spelling import spelling_of
 from derand_torch.tables.text import MISSING, PLACEHOLDERS, cell, distinct, is_temporal, matches, to_arrow
 from derand_torch.tables.values import Parsed, per_row
 
 SPREADSHEET_1970 = 25_569  # spreadsheets count days from the end of 1899
+USUAL_SPAN = (-10_958.0, 25_566.0)  # 1940 to 2039, for two-digit years
 _TIME = r"(?:,?[ T]+\d{1,2}:\d{2}.*)?"
-_YEAR_FIRST = rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|(?:19|20)\d{{6}}"
+_YEAR = r"(?:19|20)\d{2}"
+_YEAR_FIRST = rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|{_YEAR}\d{{4}}"
 _YEAR_LAST = rf"(?P<a>\d{{1,2}})(?P<mark>[-/.]) ?(?P<b>\d{{1,2}})[-/.] ?(?P<rest>(?:\d{{4}}|\d{{2}}){_TIME})"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
-_WORDED = rf"(?:[A-Za-z]+,? )?(?:{_DAY}[- /]?{_MONTH}|{_MONTH}[- /]{_DAY}),?[- /]?(?:\d{{4}}|\d{{2}}){_TIME}"
-
-
-def date_orders(texts: pa.Array) -> set[bool]:
-    """The values of `day_first` that some of the texts cannot be read without."""
-    _, first, second, _ = _year_last(texts)
-    alone = {True: (first > 12) & (second <= 12), False: (second > 12) & (first <= 12)}
-    return {day_first for day_first, where in alone.items() if where.any()}
+_WORDED_DAY = rf"(?:[A-Za-z]+,? )?(?:{_DAY}[- /]?{_MONTH},?[- /]?|{_MONTH}[- /]{_DAY}(?:,|,?[- /]))"
+_WHOLE_MONTH = rf"{_YEAR}[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])[-/]{_YEAR}|{_MONTH},?[- /]{_YEAR}"
+_SHORT_YEAR = rf"(\d{{1,2}}[-/.] ?\d{{1,2}}[-/.] ?|{_WORDED_DAY})(\d{{2}}{_TIME})"
 
 
 def date_order(column: pd.Series) -> bool | None:
-    """Whether the day comes first, if the column or its file shows it."""
-    own = date_orders(distinct(column)[1]) if pd.api.types.is_string_dtype(column.dtype) else set()
-    return own.pop() if len(own) == 1 else column.attrs.get("day_first")
+    """Whether the day comes first, if the user said so or the column shows it."""
+    if (stated := spelling_of(column).stated.day_first) is not None:
+        return stated
+    shown = _orders(column, distinct(column)[1]) if pd.api.types.is_string_dtype(column.dtype) else set()
+    return shown.pop() if len(shown) == 1 else None
 
 
-def parse_dates(column: pd.Series, trained_order: bool | None = None, trained: bool = False) -> Parsed:
-    """`trained_order` settles `01/02/2024` where the file does not.
+def has_short_years(column: pd.Series) -> bool:
+    return bool(matches(distinct(column)[1], _SHORT_YEAR).any())
 
-    Only in a column `trained` as dates is a number such as 45316 a spreadsheet's date.
+
+def parse_dates(
+    column: pd.Series,
+    trained_order: bool | None = None,
+    span: tuple[float, float] | None = None,
+    strict: bool = True,
+) -> Parsed:
+    """`trained_order` settles `01/02/2024` where the column does not.
+
+    A column known to hold dates has a `span`. A two-digit year lies in the century nearest to it, and a
+    number such as 45316 is a spreadsheet's date. Unless `strict`, an order in doubt is no error.
     """
     if is_temporal(array := to_arrow(column)):
         return _days(pd.to_datetime(array.to_pandas(), utc=True)), np.zeros(len(column), bool)
@@ -45,12 +55,11 @@ def parse_dates(column: pd.Series, trained_order: bool | None = None, trained: b
     where, first, second, dotted = _year_last(texts)
     day_first = first > 12
     ambiguous = (first <= 12) & (second <= 12) & (first != second)
-    if ambiguous.any():
-        own = date_orders(texts)
+    if strict and ambiguous.any():
         # Dots go with the day first wherever they are used.
-        hints = (column.attrs.get("day_first"), dotted.all() or None, trained_order, *own)
+        hints = (date_order(column), dotted.all() or None, trained_order)
         order = next((bool(hint) for hint in hints if hint is not None), None)
-        if order is None or (own - {order} and not column.attrs.get("day_first_stated")):
+        if order is None or (hints[0] is None and _orders(column, texts)):
             raise DerandError(
                 f"{cell(column, np.isin(codes, np.flatnonzero(where)[ambiguous]))}, where the day or the "
                 f"month could come first. Set {option('day_first')} to true or false."
@@ -63,18 +72,40 @@ def parse_dates(column: pd.Series, trained_order: bool | None = None, trained: b
         for layout in (r"\3/\1/\4", r"\1/\3/\4")
     ]
     spelled[where] = np.where(day_first, *month_first)
-    days = np.full(len(texts), np.nan)
-    if trained:
+    days = _month_first_days(pa.array(spelled, pa.string()), sum(span or USUAL_SPAN) / 2)
+    if span:
         serial = matches(texts, r"\d{5}(?:\.\d+)?")
         days[serial] = spelled[serial].astype(float) - SPREADSHEET_1970
-    for layout, candidates in (
-        ("ISO8601", matches(texts, _YEAR_FIRST)),
-        ("mixed", where | matches(texts, f"{_YEAR_FIRST}|{_WORDED}")),
-    ):
-        pending = candidates & np.isnan(days)
+    return per_row(days, codes)
+
+
+def _month_first_days(texts: pa.Array, centre: float) -> np.ndarray:
+    days = _parse(texts)
+    short = matches(texts, _SHORT_YEAR)
+    early, late = (
+        _parse(pc.replace_substring_regex(texts.filter(short), f"^{_SHORT_YEAR}$", rf"\1{century}\2"))
+        for century in (19, 20)
+    )
+    days[short] = np.where(np.abs(early - centre) <= np.abs(late - centre), early, late)
+    return days
+
+
+def _parse(texts: pa.Array) -> np.ndarray:
+    spelled = texts.to_numpy(zero_copy_only=False)
+    days = np.full(len(texts), np.nan)
+    others = rf"{_YEAR_FIRST}|{_WHOLE_MONTH}|(?:\d+/\d+/|{_WORDED_DAY})\d{{4}}{_TIME}"
+    for layout, pattern in (("ISO8601", _YEAR_FIRST), ("mixed", others)):
+        pending = matches(texts, pattern) & np.isnan(days)
         with warnings.catch_warnings(action="ignore"):  # what pandas cannot read is reported by the caller
             days[pending] = _days(pd.to_datetime(spelled[pending], format=layout, errors="coerce", utc=True))
-    return per_row(days, codes)
+    return days
+
+
+def _orders(column: pd.Series, texts: pa.Array) -> set[bool]:
+    """The values of `day_first` that some of the column's texts cannot be read without."""
+    _, first, second, _ = _year_last(spelling_of(column).evidence(column.name, texts))
+    alone = {True: (first > 12) & (second <= 12), False: (second > 12) & (first <= 12)}
+    return {day_first for day_first, where in alone.items() if where.any()}
 
 
 def _year_last(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,9 @@
 """The settings that say how a file was saved."""
 
 import codecs
+import json
+import re
+import shlex
 from dataclasses import dataclass
 
 from derand_torch.errors import DerandError
@@ -13,7 +16,7 @@ class ReadOptions:
     separator: str | None = None  # one character, or "tab"
     decimal: str | None = None  # "." or ",", or "point" or "comma"
     encoding: str | None = None
-    header_row: int | None = None  # counted from 1, as an editor or a spreadsheet shows it
+    header_row: int | None = None  # counted from 1, as an editor or a spreadsheet shows it; 0 for none
     sheet: str | int | None = None  # a name, or a position counted from 1
     day_first: bool | None = None
 
@@ -26,7 +29,11 @@ class ReadOptions:
             ("separator", len(str(self.separator)) == 1, "one character, or tab, comma or semicolon"),
             ("decimal", self.decimal in (".", ","), "point or comma"),
             ("encoding", _is_encoding(str(self.encoding)), "an encoding such as utf-8 or cp1252"),
-            ("header_row", isinstance(self.header_row, int) and self.header_row > 0, "a row counted from 1"),
+            (
+                "header_row",
+                isinstance(self.header_row, int) and self.header_row >= 0,
+                "a row from 1, or 0 for none",
+            ),
             ("day_first", isinstance(self.day_first, bool), "true or false"),
         ):
             if getattr(self, name) is not None and not valid:
@@ -42,6 +49,21 @@ def option(name: str) -> str:
     'dataset.day_first=... (--day-first for predict and audit)'
     """
     return f"dataset.{name}=... (--{name.replace('_', '-')} for predict and audit)"
+
+
+def setting(name: str, value: list[str] | dict[str, str]) -> str:
+    """A setting as it can be pasted into a shell.
+
+    >>> print(setting("missing", ["Waived", "n, a"]), setting("types", {"zip": "category"}))
+    'dataset.missing=[Waived,"n, a"]' 'dataset.types={zip:category}'
+    """
+
+    def quoted(word: str) -> str:
+        return word if re.fullmatch(r"[A-Za-z]+", word) else json.dumps(word, ensure_ascii=False)
+
+    if isinstance(value, dict):
+        return shlex.quote(f"dataset.{name}={{{','.join(map(':'.join, value.items()))}}}")
+    return shlex.quote(f"dataset.{name}=[{','.join(map(quoted, value))}]")
 
 
 def _is_encoding(name: str) -> bool:

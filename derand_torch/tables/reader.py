@@ -17,22 +17,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.tables.dates import date_orders
-from derand_torch.tables.lines import (
+from derand_torch.tables.header import (
     HEAD_ROWS,
+    IF_NO_HEADER,
     Row,
     filled,
     find_header,
-    names_found,
-    open_bytes,
-    sheet_rows,
-    text_rows,
+    is_numbered,
+    unique_names,
 )
+from derand_torch.tables.lines import open_bytes, text_rows
 from derand_torch.tables.options import DETECT, ReadOptions, option
+from derand_torch.tables.sheets import sheet_rows
+from derand_torch.tables.spelling import Spelling
 from derand_torch.tables.text import fold, tidy
-from derand_torch.tables.values import decimal_marks
 
 CHUNK_CELLS = 1_000_000
+_TOTALS = ("total", "totals", "grand total")
 # Ids stay exact beside missing values, and text stays in Arrow's memory.
 _DTYPES = {
     pa.int64(): pd.Int64Dtype(),
@@ -50,28 +51,19 @@ def read_chunks(
 ) -> Iterator[pd.DataFrame]:
     """The table in chunks, indexed by data row from 0. Blank rows are not data rows.
 
-    `expected` names help to find the header. `headerless` names the columns of a file that has none.
+    `expected` names help to find the sheet and the header.
+    `headerless` names the columns of a file that has none.
     """
     path = Path(path).expanduser()
     start = 0
     spelling = None
     with _readable(path):
-        magic = _magic(path)
-        separator = None
-        if magic == b"PAR1":
-            tables = _parquet_tables(path)
-        else:
-            if magic == b"PK\x03\x04":
-                rows = sheet_rows(path, options, expected)
-            else:
-                rows, separator = text_rows(path, options, expected)
-            tables = _row_tables(path, rows, options, expected, headerless)
-        for table in tables:
-            if not len(table):
-                continue
+        tables, usual_marks = _tables(path, options, expected, headerless)
+        for table in _with_unique_names(path, filter(len, tables)):
             frame = table.to_pandas(types_mapper=_DTYPES.get, ignore_metadata=True)
             frame.index = pd.RangeIndex(start, start := start + len(frame))
-            frame.attrs = spelling = spelling or _spelling(table, options, separator)
+            spelling = spelling or Spelling(options, usual_marks, frame.copy(deep=False))
+            frame.attrs = {"spelling": spelling}
             yield frame
     if not start:
         raise DerandError(f"{path} is empty: it has no data rows. It needs a header and at least one row.")
@@ -99,6 +91,10 @@ def count_rows(path: str | Path) -> int | None:
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
     try:
+        if path.is_fifo() or path.is_char_device():
+            raise DerandError(
+                f"{path} is a pipe or a device, which can be read only once. Save it to a file."
+            )
         yield
     except (FileNotFoundError, IsADirectoryError) as error:
         raise DerandError(
@@ -117,6 +113,22 @@ def _magic(path: Path) -> bytes:
         return file.read(4)
 
 
+def _tables(
+    path: Path, options: ReadOptions, expected: Sequence[str], headerless: Sequence[str]
+) -> tuple[Iterator[pa.Table], str]:
+    """The file's chunks, and the marks that this kind of file uses as 1,234.5 does."""
+    magic = _magic(path)
+    if magic == b"PAR1":
+        return _parquet_tables(path), ".,"
+    names = () if options.header_row == 0 or is_numbered(headerless) else expected
+    if magic == b"PK\x03\x04":
+        rows = sheet_rows(path, options.sheet, names)
+        return _row_tables(path, rows, options, expected, headerless, padded=True), ""
+    rows, separator = text_rows(path, options, names)
+    # A program that writes decimal commas rarely separates cells with commas.
+    return _row_tables(path, rows, options, expected, headerless), ".," if separator == "," else ""
+
+
 def _parquet_tables(path: Path) -> Iterator[pa.Table]:
     import pyarrow.parquet as pq
 
@@ -125,102 +137,80 @@ def _parquet_tables(path: Path) -> Iterator[pa.Table]:
         names = [name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")]
         # Typed cells are far smaller than cells of text, so a chunk holds more of them.
         for batch in parquet.iter_batches(max(1, 4 * CHUNK_CELLS // max(1, len(names))), columns=names):
-            yield pa.table(batch.columns, names=_unique_names(batch.schema.names))
+            yield pa.table(batch.columns, names=batch.schema.names)
 
 
 def _row_tables(
-    path: Path, rows: Iterator[Row], options: ReadOptions, expected: Sequence[str], headerless: Sequence[str]
+    path: Path,
+    rows: Iterator[Row],
+    options: ReadOptions,
+    expected: Sequence[str],
+    headerless: Sequence[str],
+    padded: bool = False,
 ) -> Iterator[pa.Table]:
     head = list(islice(rows, HEAD_ROWS + (options.header_row or 0)))
     if not any(map(filled, head)):
         return
-    if options.header_row:
-        start = options.header_row
-        if start > len(head) or not filled(head[start - 1]):
-            raise DerandError(
-                f"Row {start} of {path} is empty, so it is no header. Correct {option('header_row')}."
-            )
-    else:
-        start = find_header(head, expected or headerless) + 1
-    header = head[start - 1]
-    if headerless and len(header) == len(headerless) and not any(names_found([header], headerless)):
-        header = list(headerless)
-        start = start - 1
-    elif not options.header_row and any(filled(row) >= max(filled(header), 3) for row in head[: start - 1]):
-        raise DerandError(
-            f"Row {start} of {path} looks like the header, but rows of data stand above it. "
-            f"Remove them or set {option('header_row')}."
-        )
-
-    names = _unique_names(header)
+    header, start = find_header(path, head, options.header_row, expected, headerless)
     width = len(header)
-    body = _even_rows(path, chain(head[start:], rows), header, start, padded=_magic(path) == b"PK\x03\x04")
+    body = _even_rows(path, chain(head[start:], rows), header, start, padded)
     while batch := list(islice(body, max(1, CHUNK_CELLS // width))):
         cells = pc.utf8_trim_whitespace(pa.array(list(chain.from_iterable(batch)), pa.large_string()))
-        yield pa.table(
-            {names[index]: cells.take(np.arange(index, len(cells), width)) for index in range(width)}
-        )
+        yield pa.table([cells.take(np.arange(index, len(cells), width)) for index in range(width)], header)
 
 
 def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, padded: bool) -> Iterator[Row]:
     """The rows that hold data, each as wide as the header."""
     width = len(header)
-    short = 0
-    first_short = 0
+    repeat = header if start else None
+    short = []
+    blank = []
+    first_number = 0
     last_number = 0
     last = header
     for number, row in enumerate(rows, start + 1):
-        if len(row) == width and row[0].strip() and row != header:
-            last_number = number
-            last = row
-            yield row
-        elif filled(row[width:]):
-            raise DerandError(
-                f"Row {number} of {path} has {len(row)} cells, but the header in row {start} has {width}. "
-                f"Quote cells holding the separator, or set {option('separator')} or {option('header_row')}."
-            )
-        elif row == header:
-            raise DerandError(f"Row {number} of {path} repeats the header. Remove it.")
-        elif filled(row) or (width == 1 and row == [""]):
-            if len(row) < width and not padded and filled(header[len(row) :]):
-                short = short + 1
-                first_short = first_short or number
-            last_number = number
-            last = row
-            yield row[:width] + [""] * (width - len(row))
-    if (
-        last_number
-        and filled(last) < width
-        and fold(last[0]).rstrip(":") in ("total", "totals", "grand total")
-    ):
+        if len(row) != width or not row[0].strip() or row == repeat:
+            if filled(row[width:]):
+                raise DerandError(
+                    f"Row {number} of {path} has {len(row)} cells, but row {start or first_number} has "
+                    f"{width}. Quote cells holding the separator, or set {option('separator')} or "
+                    f"{option('header_row')}."
+                )
+            if row == repeat:
+                raise DerandError(f"Row {number} of {path} repeats the header. Remove it. {IF_NO_HEADER}")
+            if not filled(row) and not (width == 1 and row == [""]):
+                blank.append(number)
+                continue
+            if not padded and filled(header[len(row) :]):
+                short.append(number)
+            row = row[:width] + [""] * (width - len(row))
+        first_number = first_number or number
+        last_number = number
+        last = row
+        yield row
+    if last_number and filled(last) < width and fold(last[0]).rstrip(":") in _TOTALS:
         raise DerandError(f"Row {last_number} of {path} is a total, not a data row. Remove it.")
     if short:
-        message = f"{path} has short rows ({short:,}, from row {first_short}). Their last cells are missing."
-        warnings.warn(message, DerandWarning, stacklevel=2)
+        _warn(f"{path} has short rows ({len(short):,}, from row {short[0]}). Their last cells are missing.")
+    if between := [number for number in blank if first_number < number < last_number]:
+        _warn(
+            f"{path} has blank rows between its data rows ({len(between):,}, from row {between[0]}). "
+            "They are skipped, so the rows after them move up."
+        )
 
 
-def _unique_names(header: Sequence[str]) -> list[str]:
-    """Names for unnamed and repeated columns. A repeat gains only a space, so using it is refused."""
-    names: dict[str, None] = {}
-    for index, text in enumerate(header):
-        name = tidy(text) or f"Unnamed: {index}"
-        while name in names:
-            name += " "
-        names[name] = None
-    return list(names)
+def _with_unique_names(path: Path, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """A warning names each repeated column that is no mere copy."""
+    told = set()
+    for table in tables:
+        given = list(map(tidy, table.column_names))
+        table = table.rename_columns(unique_names(given))
+        for original, name in zip(given, table.column_names, strict=True):
+            if original not in ("", name) and name not in told and not table[name].equals(table[original]):
+                told.add(name)
+                _warn(f"{path} has columns named {original!r} that differ. The later one is named {name!r}.")
+        yield table
 
 
-def _spelling(table: pa.Table, options: ReadOptions, separator: str | None) -> dict[str, object]:
-    """How the file writes numbers and dates, judged once, by its first chunk."""
-    textual = (pa.string(), pa.large_string())
-    columns = [column.unique().cast(pa.string()) for column in table.columns if column.type in textual]
-    texts = pa.chunked_array(columns, pa.string()).combine_chunks().drop_null()
-    # A program that writes decimal commas does not separate cells with commas.
-    marks = decimal_marks(texts) or ({"."} if separator in (",", None) else set())
-    orders = date_orders(texts)
-    spelling: dict[str, object] = {}
-    for name, shown in (("decimal", marks), ("day_first", orders)):
-        stated = getattr(options, name)
-        spelling[f"{name}_stated"] = stated is not None
-        spelling[name] = shown.pop() if stated is None and len(shown) == 1 else stated
-    return spelling
+def _warn(message: str) -> None:
+    warnings.warn(message, DerandWarning, stacklevel=3)

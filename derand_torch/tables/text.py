@@ -14,6 +14,7 @@ from derand_torch.errors import DerandError, nearest
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n")
 # These can be real categories, so they mean "missing" only among numbers, booleans and dates.
 PLACEHOLDERS = ("none", "-", "--", "–", "—", ".", "..", "n.a.", "missing", "unknown")
+UNCALCULATED = "#UNCALCULATED!"  # stands for a formula's result, so that only a column in use is refused
 _TYPOGRAPHY = str.maketrans("‘’“”–—", "''\"\"--", "\u200b\ufeff")
 
 
@@ -42,11 +43,8 @@ def find_columns(names: Iterable[str], columns: Iterable[object]) -> list:
     by_name: dict[str, list] = {}
     for column in columns:
         by_name.setdefault(fold_name(column), []).append(column)
-    if absent := [name for name in names if fold_name(name) not in by_name]:
-        listed = ", ".join(map(repr, absent[:8])) + (f" and {len(absent) - 8} more" if absent[8:] else "")
-        wanted = set(map(fold_name, names))
-        spare = [column for column in columns if fold_name(column) not in wanted]
-        raise DerandError(f"The table has no column {listed}. {nearest(absent[0], spare) or 'Add it.'}")
+    if any(fold_name(name) not in by_name for name in names):
+        raise DerandError(no_column(names, columns))
     found = []
     for name in names:
         alike = by_name[fold_name(name)]
@@ -55,6 +53,16 @@ def find_columns(names: Iterable[str], columns: Iterable[object]) -> list:
             raise DerandError(f"The table has {len(exact)} columns named {name!r}. Rename all but one.")
         found.append(exact[0])
     return found
+
+
+def no_column(names: Iterable[str], columns: Iterable[object]) -> str:
+    """A message about those of the names that no column has."""
+    wanted = {fold_name(name): name for name in names}
+    present = {fold_name(column): column for column in columns}
+    absent = [name for key, name in wanted.items() if key not in present]
+    spare = [column for key, column in present.items() if key not in wanted]
+    listed = ", ".join(map(repr, absent[:8])) + (f" and {len(absent) - 8} more" if absent[8:] else "")
+    return f"The table has no column {listed}. {nearest(absent[0], spare) or 'Add it.'}"
 
 
 def column_of(frame: pd.DataFrame, name: str) -> pd.Series:
@@ -93,7 +101,14 @@ def distinct(column: pd.Series, missing: tuple[str, ...] = MISSING) -> tuple[np.
         ) from error
     present = ~flags(pc.is_in(pc.utf8_lower(texts), pa.array(missing)))
     codes = np.append(np.where(present, present.cumsum() - 1, -1), -1)
-    return codes[encoded.indices.fill_null(-1).to_numpy()], texts.filter(present)
+    rows = encoded.indices.fill_null(-1).to_numpy()
+    if (formula := pc.index(texts, UNCALCULATED).as_py()) >= 0:
+        raise DerandError(
+            f"Column {column.name!r} has a formula that was never calculated, in row "
+            f"{column.index[(rows == formula).argmax()]} (counted from 0). Open the file in a spreadsheet "
+            "program and save it."
+        )
+    return codes[rows], texts.filter(present)
 
 
 def flags(mask: pa.Array) -> np.ndarray:

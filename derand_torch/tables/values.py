@@ -1,10 +1,8 @@
-"""Raw columns as numbers, booleans and levels.
-
-The reader notes a file's decimal mark in `DataFrame.attrs`, so that every chunk is read alike.
-"""
+"""Raw columns as numbers, booleans and levels. No other column has a say in how one is read."""
 
 import hashlib
 import re
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -13,7 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError
-from derand_torch.tables.options import option
+from derand_torch.tables.numerals import COMMA_CURRENCY, decimal_marks, plain_number, plainly, readings
+from derand_torch.tables.options import option, setting
+from derand_torch.tables.spelling import spelling_of
 from derand_torch.tables.text import (
     MISSING,
     PLACEHOLDERS,
@@ -29,14 +29,6 @@ from derand_torch.tables.text import (
 
 TRUTH_WORDS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 TRUTH = TRUTH_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}  # a letter alone may mean something else: `F`
-_GAPS = " '’\u00a0\u202f\u2009"
-_OTHER_MARK = {".": ",", ",": "."}
-_NUMBER = {
-    mark: rf"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GAPS}][0-9]{{3}})+"
-    rf"|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
-    for mark, other in _OTHER_MARK.items()
-}
-_INFINITY = r"[+-]?(?i:inf|infinity)"
 
 Parsed = tuple[np.ndarray, np.ndarray]  # float64 values, NaN where missing; and which cells were unreadable
 
@@ -51,8 +43,11 @@ def to_numbers(column: pd.Series) -> np.ndarray | None:
     return None if unreadable.any() else values
 
 
-def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None) -> Parsed:
-    """`span`, the range seen in training, settles `1,234` where the file does not."""
+def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, strict: bool = True) -> Parsed:
+    """`1,234` is settled by the user's word, the column, the `span` seen in training, or the kind of file.
+
+    Unless `strict`, a mark that is still in doubt is no error.
+    """
     array = to_arrow(column)
     if is_temporal(array):
         return np.full(len(array), np.nan), flags(array.is_valid())
@@ -61,35 +56,55 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None) ->
         values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return values, np.zeros(len(values), bool)
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
-    if column.attrs.get("decimal", ".") == ".":
-        with suppress(pa.ArrowInvalid):
-            return per_row(texts.cast(pa.float64()).to_numpy(), codes)
-    point, comma = _readings(texts)
+    spelling = spelling_of(column)
+    with suppress(pa.ArrowInvalid):  # the common case, and far faster
+        values = texts.cast(pa.float64()).to_numpy()
+        if not _may_be_thousands(column, texts):
+            return per_row(values, codes)
+    point, comma = readings(texts)
     values = np.where(np.isnan(point), comma, point)
     ambiguous = np.isfinite(point) & np.isfinite(comma) & (point != comma)
     if not ambiguous.any():
         return per_row(values, codes)
 
-    mark = column.attrs.get("decimal")
-    own = _marks(point, comma)
-    if mark is None and len(own) == 1:
-        (mark,) = own
-    elif "decimal" not in column.attrs and not matches(texts, ".*,.*").any():
-        mark = "."  # text in a DataFrame is written as Python writes it
-    if mark and (own <= {mark} or column.attrs.get("decimal_stated")):
-        return per_row(np.where(ambiguous, point if mark == "." else comma, values), codes)
-    if span and not own:
+    marks = _marks(column, texts)
+    if len(marks) == 1:
+        return per_row(np.where(ambiguous & ("," in marks), comma, values), codes)
+    if span and not marks:
         low = span[0] - abs(span[0]) / 2
         high = span[1] + abs(span[1]) / 2
         point_fits, comma_fits = ((low <= reading) & (reading <= high) for reading in (point, comma))
-        values = np.where(ambiguous & comma_fits, comma, values)
+        values = np.where(ambiguous & comma_fits & ~point_fits, comma, values)
         ambiguous &= point_fits == comma_fits
-    if ambiguous.any():
+    if spelling.usual_marks and not marks:
+        euros = matches(texts, f".*(?:{COMMA_CURRENCY}).*") & matches(texts, r".*\d\.\d.*")
+        ambiguous &= euros | ~matches(texts, f".*[{spelling.usual_marks}].*")
+    if strict and ambiguous.any():
         raise DerandError(
             f"{cell(column, np.append(ambiguous, False)[codes])}, where the mark could separate decimals "
             f"or thousands. Set {option('decimal')} to point or comma."
         )
     return per_row(values, codes)
+
+
+def _may_be_thousands(column: pd.Series, texts: pa.Array) -> bool:
+    """Whether a point in these texts, which Python reads as numbers, might not be a decimal point."""
+    spelling = spelling_of(column)
+    if not matches(texts, r"[+-]?[1-9]\d{0,2}\.\d{3}").any():
+        return False
+    if spelling.stated.decimal:
+        return spelling.stated.decimal == ","
+    if matches(texts, r".*\.(?:\d\d?|\d{4,})").any():
+        return False
+    return "." not in spelling.usual_marks or _marks(column, texts) == {","}
+
+
+def _marks(column: pd.Series, texts: pa.Array) -> set[str]:
+    """The decimal mark that the user stated, or else those that the column shows."""
+    spelling = spelling_of(column)
+    if spelling.stated.decimal:
+        return {spelling.stated.decimal}
+    return decimal_marks(spelling.evidence(column.name, texts))
 
 
 def per_row(values: np.ndarray, codes: np.ndarray) -> Parsed:
@@ -98,40 +113,9 @@ def per_row(values: np.ndarray, codes: np.ndarray) -> Parsed:
     return spread, np.isnan(spread) & (codes >= 0)
 
 
-def decimal_marks(texts: pa.Array) -> set[str]:
-    """The decimal marks that some of the texts cannot be read without."""
-    return _marks(*_readings(texts.filter(matches(texts, r"[^A-Za-z]*[.,].*"))))
-
-
-def _marks(point: np.ndarray, comma: np.ndarray) -> set[str]:
-    alone = {".": np.isnan(comma) & ~np.isnan(point), ",": np.isnan(point) & ~np.isnan(comma)}
-    return {mark for mark, where in alone.items() if where.any()}
-
-
-def _readings(texts: pa.Array) -> list[np.ndarray]:
-    """Each text's value with a decimal point, and with a decimal comma; NaN where it has none."""
-    texts = pc.utf8_normalize(texts, "NFKC")  # full-width digits, and spaces that do not break
-    divisor = np.where(matches(texts, ".*%"), 100.0, 1.0)
-    for pattern, replacement in (
-        (rf"[{_GAPS}]*(?:[$€£¥₹]|USD|EUR|GBP|CHF|JPY)[{_GAPS}]*|[{_GAPS}]*%$|^'", ""),
-        ("[−–]", "-"),
-        (r"^\((.+)\)$", r"-\1"),  # as accountants write a negative number
-        (r"^(.+)-$", r"-\1"),
-    ):
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    readings = []
-    for mark, other in _OTHER_MARK.items():
-        valid = matches(texts, f"{_NUMBER[mark]}|{_INFINITY}")
-        plain = pc.replace_substring_regex(texts.filter(valid), f"[{other}{_GAPS}]", "")
-        values = np.full(len(texts), np.nan)
-        values[valid] = pc.replace_substring(plain, mark, ".").cast(pa.float64()).to_numpy()
-        readings.append(values / divisor)
-    return readings
-
-
 def parse_booleans(column: pd.Series) -> Parsed:
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
-    truth = [TRUTH.get(fold(_level(text, ".")), np.nan) for text in texts.to_pylist()]
+    truth = [TRUTH.get(fold(plainly(text)), np.nan) for text in texts.to_pylist()]
     return per_row(np.array(truth, float), codes)
 
 
@@ -140,24 +124,46 @@ def finite(column: pd.Series, parsed: Parsed, wanted: str) -> np.ndarray:
     values, unreadable = parsed
     if unreadable.any():
         raise DerandError(
-            f"{cell(column, unreadable)}, which is not a {wanted}. Correct it or leave it empty."
+            f"{cell(column, unreadable)}, which is not a {wanted}. Correct it or leave it empty, or train "
+            f"with {setting('missing', unreadable_words(column, unreadable))}."
         )
     if (infinite := np.abs(values) > 1e150).any():  # beyond this, a variance overflows
         raise DerandError(f"{cell(column, infinite)}, which is infinite. Correct it or leave it empty.")
     return values
 
 
+def unreadable_words(column: pd.Series, unreadable: np.ndarray) -> list[str]:
+    """The first few, for a message."""
+    return [str(word).strip()[:60] for word in column[unreadable].unique()[:8]]
+
+
+def without_words(column: pd.Series, words: Sequence[str]) -> pd.Series:
+    """The column with these words made missing, in any letter case. `-999` stands for `-999.0` too."""
+    codes, texts = distinct(column)
+    cells, unwanted = (
+        pc.replace_substring_regex(pc.utf8_lower(each), r"[.,]0+$", "")
+        for each in (texts, pa.array([word.strip() for word in words], pa.string()))
+    )
+    found = np.append(flags(pc.is_in(cells, unwanted)), False)[codes]
+    return column.mask(found) if found.any() else column
+
+
 def to_levels(column: pd.Series) -> pd.Categorical:
     """The column as sorted text levels, each under its commonest spelling; missing values are NaN.
 
-    >>> to_levels(pd.Series(["Male", " male", "Male", "?", 17.0, "17"])).tolist()
-    ['Male', 'Male', 'Male', nan, '17', '17']
+    Codes stay as typed. Only a column of nothing but ordinary numbers is respelled.
+
+    >>> to_levels(pd.Series(["Male", " male", "Male", "?", "3.1", "3.10"])).tolist()
+    ['Male', 'Male', 'Male', nan, '3.1', '3.10']
+    >>> to_levels(pd.Series(["17.0", "17", "+1"])).tolist()
+    ['17', '17', '1']
     """
     codes, texts = distinct(column)
-    mark = column.attrs.get("decimal") or "."
-    if not pd.api.types.is_string_dtype(column.dtype):
-        mark = "."
-    spellings = [_level(text, mark) for text in texts.to_pylist()]
+    mark = _mark(column, texts)
+    typed = texts.to_pylist()
+    zeros_matter = matches(texts, r"0\d.*|.*[.,][1-9]0").any()
+    is_numeric = not zeros_matter and all(plain_number(text) for text in typed)
+    spellings = [plainly(text, mark) if is_numeric else tidy(text) for text in typed]
     folded = [fold(spelling) for spelling in spellings]
     names: dict[str, str] = {}
     for index in np.argsort(-np.bincount(codes + 1, minlength=len(texts) + 1)[1:], kind="stable"):
@@ -167,9 +173,33 @@ def to_levels(column: pd.Series) -> pd.Categorical:
     return pd.Categorical.from_codes(recoded, pd.Index([names[key] for key in position], dtype=object))
 
 
-def look_up(levels: pd.Categorical, codes: dict[str, int], missing: int = -1) -> np.ndarray:
-    """Each row's entry in `codes`, whose keys are folded; -1 where there is none."""
-    return np.array([*(codes.get(fold(name), -1) for name in levels.categories), missing])[levels.codes]
+def look_up(column: pd.Series, codes: dict[str, int], missing: int = -1) -> np.ndarray:
+    """Each row's entry in `codes`, whose keys are folded; -1 where there is none.
+
+    A number that is not there as typed finds its other spelling, since spreadsheets drop zeros.
+    """
+    rows, texts = distinct(column)
+    mark = _mark(column, texts)
+    by_number = regrouped(codes, plainly)
+    found = [
+        codes.get(fold(text), by_number.get(fold(plainly(text, mark)), -1)) for text in texts.to_pylist()
+    ]
+    return np.array([*found, missing])[rows]
+
+
+def regrouped(codes: dict[str, int], key: Callable[[str], Hashable]) -> dict[Hashable, int]:
+    """The codes by a looser key; -1 where that leaves a choice."""
+    found: dict[Hashable, int] = {}
+    for name, code in codes.items():
+        loose = key(name)
+        found[loose] = code if found.get(loose, code) == code else -1
+    return found
+
+
+def _mark(column: pd.Series, texts: pa.Array) -> str:
+    """The decimal mark with which to respell a column's numbers."""
+    in_doubt = pd.api.types.is_string_dtype(column.dtype) and matches(texts, r"[^.,]+[.,]\d{3}").any()
+    return "," if in_doubt and _marks(column, texts) == {","} else "."
 
 
 def to_keys(column: pd.Series) -> np.ndarray:
@@ -179,27 +209,14 @@ def to_keys(column: pd.Series) -> np.ndarray:
     codes, texts = distinct(column)
     if (codes < 0).any():
         raise DerandError(f"{cell(column, codes < 0)}, but every row needs a key. Fill it in.")
-    mark = column.attrs.get("decimal") or "."
-    return np.array([_key(fold(_level(text, mark))) for text in texts.to_pylist()], np.int64)[codes]
+    mark = _mark(column, texts)
+    return np.array([_key(fold(plainly(text, mark))) for text in texts.to_pylist()], np.int64)[codes]
 
 
 def _key(text: str) -> int:
     if re.fullmatch(r"-?[0-9]{1,19}", text) and -(2**63) <= int(text) < 2**63:
         return int(text)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
-
-
-def _level(text: str, mark: str) -> str:
-    """One spelling for each number, since a file may hold 17 as `17.0` or `17,0`."""
-    for decimal in (mark, _OTHER_MARK[mark]):
-        if len(text) < 40 and re.fullmatch(_NUMBER[decimal], text):
-            plain = re.sub(f"[{_OTHER_MARK[decimal]}{_GAPS}]", "", text).replace(decimal, ".")
-            if whole := re.fullmatch(r"([+-]?[0-9]+)(\.0*)?", plain):
-                return str(int(whole[1]))
-            if re.fullmatch(r"[^eE]*|.*[eE][+-].*", plain):  # `12E45` is a code, not a number
-                number = float(plain)
-                return str(int(number)) if number.is_integer() else repr(number)
-    return tidy(text)
 
 
 def _numbers_first(level: str) -> tuple[float, str]:

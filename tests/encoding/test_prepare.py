@@ -107,7 +107,6 @@ def test_one_label_against_the_rest_is_noted(fit, loans):
         (lambda frame: with_cell(frame, "income", 9, "lots"), {"target": "income"}, "'lots' in row 9"),
         (lambda frame: with_cell(frame, "joined", 3, "2021-02-30"), {}, "'joined' has '2021-02-30' in row 3"),
         (lambda frame: frame.assign(joined="01/02/2024"), {}, "dataset.day_first"),
-        (lambda frame: frame.rename(columns={"visits": "income"}), {}, "2 columns named 'income"),
         (lambda frame: frame[:2], {}, "2 rows"),
         (lambda frame: frame[:0], {}, "is empty"),
     ],

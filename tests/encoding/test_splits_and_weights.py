@@ -4,26 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from derand_torch.app.dataset import build_dataset
-from derand_torch.app.settings import options
-from derand_torch.app.tasks import Parity
 from derand_torch.datasets import named_source
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
-
-
-@pytest.fixture
-def build(tmp_path):
-    def run(frame, model=None, **settings):
-        frame.to_csv(path := tmp_path / "table.csv", index=False)
-        node = options("dataset")["_common"] | options("dataset")["table"]
-        node |= {"path": str(path), "target": "repaid", "groups": ["sex"], **settings}
-        return build_dataset(
-            {"seed": 3, "dataset": node, "model": model or {}}, Parity(name="equalized_odds")
-        )
-
-    return run
 
 
 def rows_of(data):

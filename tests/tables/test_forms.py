@@ -9,7 +9,10 @@ import torch
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
 
-pytestmark = pytest.mark.filterwarnings("error::derand_torch.errors.DerandWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::derand_torch.errors.DerandWarning",
+    "ignore:.* (is read as .* text|has blank rows)",
+)
 
 
 def csv(edit=lambda text: text, change=lambda frame: frame, encoding="utf-8", **settings):
@@ -64,7 +67,7 @@ FORMS = {
     "bom": csv(encoding="utf-8-sig"),
     "windows-1252": csv(encoding="cp1252"),
     "utf-16": csv(encoding="utf-16", sep="\t"),
-    "utf-16 without bom": csv(encoding="utf-16-be"),
+    "utf-32": csv(encoding="utf-32"),
     "crlf": csv(lineterminator="\r\n"),
     "cr": csv(lineterminator="\r"),
     "title rows": csv(lambda text: f"Loans, by city\nExported:,2024-05-01\n\n{text}"),

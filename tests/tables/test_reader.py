@@ -1,9 +1,12 @@
 import csv
 import gzip
+import os
 import subprocess
 import sys
+import zipfile
 from datetime import date
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -11,11 +14,12 @@ from hypothesis import strategies as st
 
 from derand_torch.encoding.source import ReadOptions
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.tables import reader
+from derand_torch.tables import lines, reader
 from derand_torch.tables.dates import parse_dates
 from derand_torch.tables.reader import count_rows, read_chunks, read_table
 from derand_torch.tables.values import to_numbers
 
+pytestmark = pytest.mark.filterwarnings("ignore::derand_torch.errors.DerandWarning")
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 words = st.text("abé€ ,;|\"'\n0.", min_size=1, max_size=8).map(str.strip).filter(bool)
 
@@ -73,7 +77,6 @@ def test_dates_are_read_right_or_refused(path, dates, layout):
 
 @quick
 @given(st.binary(max_size=60) | st.text('a1,;"\n\r ', max_size=30).map(str.encode))
-@pytest.mark.filterwarnings("ignore::derand_torch.errors.DerandWarning")
 def test_any_bytes_give_a_table_or_one_line(path, content):
     path.write_bytes(content)
     try:
@@ -91,12 +94,18 @@ def test_any_bytes_give_a_table_or_one_line(path, content):
         (b'a,b\n1,2\n3,"x\n4,5\n', "Line 3 .* quote"),
         (b"a,b\n1,2\na,b\n", "Row 3 .* repeats the header"),
         (b"a,b,c\nx,y,2\nTotal,,2\n", "Row 3 .* total"),
-        (b"a,b\n\xc3\xa9,\xe9\n", "dataset.encoding"),
+        (b"\xef\xbb\xbfa,b\n" + "1,é\n".encode() * 300_000 + b"2,\xe9\n", "dataset.encoding"),
         (gzip.compress(b"a,b\n1,2\n" * 99, mtime=0)[:-9], "damaged"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04 and no more", "damaged"),
-        (b"\xd0\xcf\x11\xe0" + bytes(20), "Save it as CSV"),
+        (b"\xd0\xcf\x11\xe0" + bytes(20), "save it as CSV"),
+        (b"a,b\n" + b"1,2\n" * 20 + b"3,Ann\0\n", "Line 22 .* NUL"),
+        (b"a,b\n1,Ann\0\n", "NUL"),
+        (b'a\tb\n1\t"good\n2\tok\n3\ta 55" TV\n', "Line 2 .* takes in the next line"),
+        (b'a\tb\n0\tok\n1\t"good\n3\ta TV of 55"\n', "Line 3 .* takes in the next line"),
+        (b'a,b,c\n1,"good,x\n2,ok,y\n3,a 55" TV,z\n', "Line 2 .* takes in the next line"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_are_named(path, content, message):
     path.write_bytes(content)
@@ -107,6 +116,126 @@ def test_bad_files_are_named(path, content, message):
 def test_an_absent_file_is_named(tmp_path):
     with pytest.raises(DerandError, match=r"no file .*absent\.csv"):
         read_table(tmp_path / "absent.csv")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_or_a_device_is_named(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", os.devnull):
+        with pytest.raises(DerandError, match="is a pipe or a device"):
+            read_table(path)
+
+
+@pytest.mark.parametrize("rows_above", [0, 300])
+def test_a_huge_cell_is_named(path, rows_above):
+    path.write_text("a,b\n" + "1,2\n" * rows_above + "1," + "x" * (lines.CELL_CHARACTERS + 1))
+    with pytest.raises(DerandError, match=f"Line {rows_above + 2} .* cell of over 16,777,216"):
+        read_table(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_an_encoding_is_found_and_named_unless_it_is_utf_8(path, encoding, recwarn):
+    path.write_bytes("price,unit\n21,€\n".encode(encoding))
+    assert read_table(path).to_dict("list") == {"price": ["21"], "unit": ["€"]}
+    said = [str(warning.message) for warning in recwarn if warning.category is DerandWarning]
+    assert [f"is read as {encoding}" in message for message in said] == [True] * ("utf-8" not in encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_is_read_as_advised(path, encoding):
+    path.write_bytes("a,b\n1,é\n".encode(encoding))
+    with pytest.raises(DerandError, match=f"dataset.encoding.*{encoding}"):
+        read_table(path)
+    assert read_table(path, ReadOptions(encoding=encoding)).b.tolist() == ["é"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("padding", [59, 500])
+def test_an_accent_far_down_is_read(path, encoding, padding, monkeypatch):
+    monkeypatch.setattr(lines, "_BLOCK", 64)
+    path.write_bytes(f"a,b\n{'x' * padding}ab,1\n{'x' * 63}é,2\n3,4".encode(encoding))
+    assert read_table(path).a[1][-2:] == "xé"
+
+
+def test_a_well_formed_quote_over_rows_draws_a_warning_and_a_long_note_does_not(path, recwarn):
+    path.write_text('a,b,c\n1,2,"one\ntwo"\n')
+    assert (read_table(path).c.tolist(), len(recwarn)) == (["one\ntwo"], 0)
+    path.write_text('a,b,c\n1,2,"good\n3,4,55"\n')
+    with pytest.warns(DerandWarning, match="Line 2 .* takes in the next line"):
+        read_table(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a,b\n1,2\n,\n3,4\n", "1, from row 3"), ("a\n\n1\n\n\n3\n\n", "2, from row 4")]
+)
+def test_blank_rows_between_data_rows_are_counted(path, text, message):
+    path.write_text(text)
+    with pytest.warns(DerandWarning, match=f"blank rows .*{message}"):
+        assert read_table(path).a.tolist() == ["1", "3"]
+
+
+@pytest.mark.parametrize(("titles", "separator"), [(50, ","), (260, ";")])
+def test_a_header_far_down_is_found_by_the_option_that_is_named(path, titles, separator):
+    path.write_text("a note\n" * titles + f"x{separator}y\n1{separator}2\n")
+    with pytest.raises(DerandError, match=r"first 50 rows; if it is lower, set dataset\.header_row"):
+        read_table(path, expected=["y"])
+    assert read_table(path, ReadOptions(header_row=titles + 1), expected=["y"]).y.tolist() == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        ([" $-   ", " $46,552.00 ", " $(1.50)"], [0, 46552, -1.5]),
+        (["- €", "1.234,50 €"], [0, 1234.5]),
+        (["R$ 1.234,56", "-R$ 2,00"], [1234.56, -2]),
+        (["1 200 kr", "kr. 1.234,-", "99,50 zł"], [1200, 1234, 99.5]),
+        (["US$12", "₩1,200.5"], [12, 1200.5]),
+        (["750", "1.250", "12.345"], [750, 1250, 12345]),
+    ],
+)
+def test_money_is_a_number(path, cells, numbers):
+    path.write_text("a;b\n" + "".join(f"x;{cell}\n" for cell in cells), "utf-8")
+    assert to_numbers(read_table(path).b).tolist() == numbers
+
+
+@pytest.mark.parametrize("text", ["2024-03", "03/2024", "Mar 2024", "2024/03", "1-Mar-24", "March 1, 24"])
+def test_a_month_is_its_first_day(text):
+    assert parse_dates(pd.Series([text]))[0].tolist() == [(date(2024, 3, 1) - date(1970, 1, 1)).days]
+
+
+@pytest.mark.parametrize(
+    ("part", "damage"),
+    [
+        ("sheet1.xml", lambda xml: xml[:-40]),
+        ("sheet1.xml", lambda xml: xml.replace(b"<v>7", b"<v>x")),
+        ("workbook.xml", lambda xml: xml[:50]),
+    ],
+)
+def test_a_broken_workbook_is_named(tmp_path, part, damage):
+    pd.DataFrame({"a": [7], "b": [8]}).to_excel(tmp_path / "whole.xlsx", index=False)
+    with (
+        zipfile.ZipFile(tmp_path / "whole.xlsx") as whole,
+        zipfile.ZipFile(tmp_path / "b.xlsx", "w") as broken,
+    ):
+        for name in whole.namelist():
+            broken.writestr(name, damage(whole.read(name)) if name.endswith(part) else whole.read(name))
+    with pytest.raises(DerandError, match="is damaged"):
+        read_table(tmp_path / "b.xlsx")
+
+
+def test_a_formula_without_a_result_is_named_where_it_is_used(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["a", "b", "c"], [1, None, "=A2*2"], [2, 5, 4], [3, "=A4", 6]):
+        book.active.append(row)
+    book.active["B2"].number_format = "0.00"
+    book.save(path := tmp_path / "book.xlsx")
+    table = read_table(path)
+    assert to_numbers(table.a).tolist() == [1, 2, 3]
+    for name, row in (("b", 2), ("c", 0)):
+        with pytest.raises(
+            DerandError, match=f"'{name}' has a formula that was never calculated, in row {row}"
+        ):
+            to_numbers(table[name])
 
 
 def test_short_rows_are_kept_and_counted(path):
@@ -132,7 +261,7 @@ def test_options_override_detection(path):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"separator": "ab"}, {"decimal": "x"}, {"encoding": "x"}, {"header_row": 0}, {"day_first": "x"}],
+    [{"separator": "ab"}, {"decimal": "x"}, {"encoding": "x"}, {"header_row": -1}, {"day_first": "x"}],
 )
 def test_a_bad_option_is_named(setting):
     with pytest.raises(DerandError, match=f"dataset.{next(iter(setting))}"):
@@ -156,7 +285,7 @@ def test_parquet_keeps_its_types_and_states_its_length(loans, tmp_path):
 
 
 def test_reading_imports_nothing_heavy():
-    heavy = "{'torch', 'scipy', 'sklearn', 'pooch', 'openpyxl', 'sentence_transformers'}"
+    heavy = "{'torch', 'scipy', 'sklearn', 'pooch', 'openpyxl', 'bs4', 'sentence_transformers'}"
     ours = "derand_torch.tables.reader, derand_torch.encoding.features"
     code = f"import sys, {ours}; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -9,10 +9,10 @@ if TYPE_CHECKING:
 
 def add_read_flags(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("reading the file", "Each is detected unless it is given.")
-    flags.add_argument("--separator", help="the character between cells")
-    flags.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark")
+    flags.add_argument("--separator", help="one character, or tab, comma, semicolon or space")
+    flags.add_argument("--decimal", metavar="MARK", help="point or comma")
     flags.add_argument("--encoding", help="such as cp1252")
-    flags.add_argument("--header-row", type=int, help="the row of column names, from 1")
+    flags.add_argument("--header-row", type=int, help="the row of column names, from 1; 0 for none")
     flags.add_argument(
         "--sheet", type=lambda text: int(text) if text.isdigit() else text, help="name or number"
     )
