@@ -62,6 +62,7 @@ RANGES: dict[str, Whole | Number] = {
     "seeds": Whole(1, 10_000),
     "slack": Number(0, with_low=True),
     "step_size": Number(0),
+    "tolerance": Number(0, with_low=True),
 }
 
 

@@ -7,6 +7,8 @@ trainer:
   max_steps: 5000
 solver:
   every: 10
+protocol:
+  strict: false  # the strategies' default: the paper measures one blind draw
 model:
   agile: false
 search:

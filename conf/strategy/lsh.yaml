@@ -4,3 +4,4 @@ clusters: 1024
 clustering: hyperplanes
 seeds: 1
 keep: 0.25
+strict: ${oc.select:protocol.strict,true}  # draw again until the model itself meets the constraints on train

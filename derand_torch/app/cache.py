@@ -1,55 +1,84 @@
-"""Keeps finished trainings, and the checkpoints of unfinished ones, by everything that they depend on."""
+"""Keeps each training's checkpoint under everything that it depends on.
+
+A finished training is the checkpoint of its last step. Resuming from it trains nothing, and gives the
+callbacks their snapshots back.
+"""
 
 import hashlib
 import json
 import shutil
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 from filelock import FileLock
 
-from derand_torch.app.settings import OUTPUTS
+from derand_torch.app.settings import OUTPUTS, leads
 from derand_torch.app.setup import Setup
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.saving import folder
 
 _TRAINING_SETTINGS = ("seed", "model", "batch_size", "trainer")
-_TRAINING_CODE = ("kernels", "rates", "solvers", "fitting", "training", "app/one_training.py", "app/tasks.py")
+_TRAINING_CODE = ("kernels", "rates", "solvers", "fitting", "training", "app")
 
 
-def cached(setup: Setup, about: Any, train: Callable[[Setup, Path], Any], *, writes: bool) -> Any:
-    """What `train(setup, checkpoint)` returns, or returned before for the same data, settings and `about`.
+class Entry(L.Callback):
+    """One training's place in the cache. As a callback, it stores the training when that ends."""
 
-    Only one process of a distributed run `writes`. Its lock makes the jobs of a parallel sweep wait
-    for one training instead of repeating it.
-    """
-    config = setup.config
-    described = [about, setup.dataset.digest, {key: config[key] for key in _TRAINING_SETTINGS}, _code()]
-    entry = (
-        OUTPUTS / "cache" / hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:24]
-    )
-    checkpoint = entry.with_suffix(".ckpt").resolve()
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    # The machines of one run need not share a disk, and all must train or none.
-    reusable = config["cache"] and config["trainer"].get("num_nodes", 1) == 1
-    with FileLock(entry.with_suffix(".lock")) if writes else nullcontext():
-        if reusable and entry.exists():
-            with suppress(DerandError):  # a damaged entry is trained again
-                return folder.read(entry)
-        result = train(setup, checkpoint)
-        if writes:
-            try:
-                if reusable:
-                    folder.write(entry, result, overwrite=True)
-                shutil.rmtree(checkpoint, ignore_errors=True)
-            except (OSError, DerandError) as error:
-                warnings.warn(f"The training could not be cached: {error}", DerandWarning, stacklevel=1)
-        return result
+    def __init__(self, setup: Setup, about: Any) -> None:
+        config = setup.config
+        described = [about, setup.dataset.digest, {key: config[key] for key in _TRAINING_SETTINGS}, _code()]
+        name = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:24]
+        self.running = (OUTPUTS / "cache" / f"{name}.ckpt").resolve()
+        self.running.parent.mkdir(parents=True, exist_ok=True)
+        self._is_kept = config["cache"]
+        self._finished = self.running.with_suffix("" if self._is_kept else ".once")
+        # The machines of one run need not share a disk, and all must train or none.
+        self._is_reusable = config["trainer"].get("num_nodes", 1) == 1
+        self._is_stored = False
+
+    @contextmanager
+    def resuming(self) -> Iterator[Path | None]:
+        """Yields the checkpoint to start from. The jobs of a parallel sweep wait here for one training."""
+        with ExitStack() as lock:
+            lock.enter_context(self._lock())
+            self._is_stored = self._is_reusable and _is_whole(self._finished)
+            if self._is_stored and self._is_kept:
+                lock.close()
+            yield self._finished if self._is_stored else self.running if self.running.exists() else None
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._is_stored:
+            return
+        try:
+            if self._is_reusable:
+                trainer.save_checkpoint(self._finished, weights_only=False)
+            if leads():
+                shutil.rmtree(self.running, ignore_errors=True)
+        except (OSError, DerandError) as error:
+            warnings.warn(f"The training could not be cached: {error}", DerandWarning, stacklevel=1)
+
+    def close(self) -> None:
+        """With `cache=false`, a finished training lasts only as long as its run needs it."""
+        if not self._is_kept and leads():
+            with self._lock():
+                shutil.rmtree(self._finished, ignore_errors=True)
+
+    def _lock(self) -> Any:
+        return FileLock(self.running.with_suffix(".lock")) if leads() else nullcontext()
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        folder.read(checkpoint)
+    except DerandError:  # absent, or damaged and so trained again
+        return False
+    return True
 
 
 @cache
@@ -57,7 +86,7 @@ def _code() -> list[str]:
     """Another version of the training code or of its libraries may train another model."""
     package = Path(__file__).parent.parent
     digest = hashlib.sha256()
-    for part in (package / name for name in _TRAINING_CODE):
-        for path in sorted(part.glob("*.py")) if part.is_dir() else [part]:
+    for name in _TRAINING_CODE:
+        for path in sorted((package / name).glob("*.py")):
             digest.update(path.read_bytes())
     return [digest.hexdigest(), *map(version, ("torch", "lightning", "scipy"))]

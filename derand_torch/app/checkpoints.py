@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import CheckpointIO
 
-from derand_torch.errors import DerandError
+from derand_torch.arguments import checked
 from derand_torch.saving import folder
 
 
@@ -34,8 +34,6 @@ class _Latest(ModelCheckpoint):
 
 def checkpointing(path: Path, seconds: float) -> tuple[ModelCheckpoint, CheckpointIO]:
     """The callback and the plugin that keep one checkpoint, at `path`, which must end in .ckpt."""
-    if not (isinstance(seconds, int | float) and seconds > 0):
-        raise DerandError(f"checkpoint_seconds must be a number above 0, not {seconds!r}.")
-    interval = timedelta(seconds=seconds)
+    interval = timedelta(seconds=checked("checkpoint_seconds", seconds))
     saver = _Latest(path.parent, path.stem, train_time_interval=interval, enable_version_counter=False)
     return saver, StoredCheckpoints()

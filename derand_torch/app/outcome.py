@@ -6,6 +6,8 @@ import pandas as pd
 from torch import Tensor
 
 from derand_torch.app.setup import Setup
+from derand_torch.app.training import Fitted
+from derand_torch.fitting.evidence import frontier, measure
 from derand_torch.guarantees.certificate import Certificate
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import Figures
@@ -54,3 +56,29 @@ class Outcome(Setup):
 
     def unmet(self, method: str, split: str = "train") -> list[str]:
         return unmet(self.compiled, self.figures(method, split))
+
+
+def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Outcome:
+    setup = fitted.setup
+    evidence = measure(
+        setup.compiled,
+        setup.rows,
+        fitted.ensemble,
+        fitted.unconstrained,
+        fitted.models,
+        own_figures=setup.task.own_figures,
+        validation_is_fresh=not fitted.searched,
+    )
+    by_slack = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
+    assert fitted.ensemble.pool is not None
+    return Outcome(
+        **vars(setup),
+        **vars(evidence),
+        name=name,
+        ensemble=fitted.ensemble,
+        unconstrained=fitted.unconstrained,
+        models=fitted.models,
+        frontier=frontier(by_slack, setup.rows, fitted.ensemble.pool),
+        history=fitted.history,
+        notes=notes,
+    )

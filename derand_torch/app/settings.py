@@ -1,10 +1,12 @@
 """The config files, and the objects that a composed config describes."""
 
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_class
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from derand_torch.app.tasks import Task
@@ -27,8 +29,20 @@ def options(group: str) -> dict[str, Config]:
     return {path.stem: OmegaConf.to_container(OmegaConf.load(path)) for path in paths}  # type: ignore[misc]
 
 
-def _build(node: Config) -> Any:
-    return get_class(node["_target_"])(**{key: value for key, value in node.items() if key != "_target_"})
+def leads() -> bool:
+    """Whether this is the process of a distributed run that writes and tracks."""
+    ranks = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    return all(os.environ.get(name, "0") == "0" for name in ranks)
+
+
+def build(node: Config, *args: Any) -> Any:
+    """Hydra's `instantiate`, whose wrapping would bury a message meant for the user."""
+    try:
+        return instantiate(node, *args, _convert_="all")
+    except InstantiationException as error:
+        if isinstance(error.__cause__, DerandError):
+            raise error.__cause__ from None
+        raise
 
 
 def build_task(config: Config) -> Task:
@@ -40,7 +54,7 @@ def build_task(config: Config) -> Task:
             raise DerandError(f"{key} must be a number, not {value!r}.")
         if value > 1:
             raise DerandError(f"{key} is a share of at most 1. For {value:g}%, write {value / 100:g}.")
-    task = _build(config["task"])
+    task = build(config["task"])
     if config["frontier"]["at"] is not None and not task.frontier_slacks():
         raise DerandError(
             f"task={task.name} has no constraints, so it has no frontier. Leave frontier.at out."
@@ -52,11 +66,17 @@ def build_strategies(config: Config) -> dict[str, Strategy]:
     """The chosen strategy, or all with `auto` last. Each takes those `strategy.*` settings that it has."""
     given = config.get("strategy", {})
     known = options("strategy")
-    names = [
-        name for name, node in known.items() if node["_target_"] == given.get("_target_", node["_target_"])
-    ]
-    names.sort(key=lambda name: (name == "auto", _ORDER.index(name) if name in _ORDER else len(_ORDER)))
-    settings = {"seed": config["seed"]} | given
-    return {
-        name: _build({key: settings.get(key, value) for key, value in known[name].items()}) for name in names
-    }
+    if "_target_" in given:
+        own = next((node for node in known.values() if node["_target_"] == given["_target_"]), given)
+        nodes = [{key: value for key, value in given.items() if key in own}]
+    else:
+        names = sorted(known, key=lambda name: (name == "auto", [*_ORDER, name].index(name)))
+        defaults = (_resolved(known[name], config) for name in names)
+        nodes = [{key: given.get(key, value) for key, value in node.items()} for node in defaults]
+    return {strategy.name: strategy for strategy in map(build, nodes)}
+
+
+def _resolved(strategy: Config, config: Config) -> Any:
+    """A strategy's file, with the settings of the run that it refers to."""
+    referred = {key: config[key] for key in ("seed", "protocol") if key in config}
+    return OmegaConf.to_container(OmegaConf.create(referred | {"strategy": strategy}).strategy, resolve=True)

@@ -25,7 +25,7 @@ class Setup:
         task = build_task(config)
         dataset = build_dataset(config, task)
         rows = {
-            name: Rows([Inputs((split.x,))], Labels(split.y, split.attributes, split.key))
+            name: Rows([Inputs((split.x,))], Labels(split.y, split.attributes, split.key, split.weight))
             for name, split in dataset.splits.items()
         }
         compiled = CompiledProblem.of(task.problem(dataset), task.width(dataset), rows["train"].labels)

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from derand_torch.arguments import checked
 from derand_torch.encoding.prepare import Dataset
 from derand_torch.errors import DerandError
+from derand_torch.fitting import roc
+from derand_torch.fitting.reference import Calibration
 from derand_torch.rates import presets
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.class_means import ClassMean
+from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.expressions import Constraint, Rate, Sum
-from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Problem, columns_of
+from derand_torch.rates.problem import Problem, columns_of, is_regression
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,20 +44,27 @@ class Task:
         """How many scores a row gets."""
         return len(dataset.schema.classes) if dataset.schema.kind == "multiclass" else 1
 
-    def unconstrained(self) -> Problem:
+    def has_own_objective(self) -> bool:
+        """Whether the unconstrained model aims at something other than the least error."""
+        return False
+
+    def unconstrained(self, dataset: Dataset) -> Problem:
+        if self.has_own_objective():
+            whole = self.problem(dataset)
+            return Problem(objective=whole.objective, maximize=whole.maximize, levels=whole.levels)
         return Problem(objective=squared_error() if self.is_regression() else error())
 
-    def calibration(self, scores: Tensor, labels: Labels, dataset: Dataset) -> Tensor:
-        """The offsets `[width]` at which the unconstrained network, with these `scores`, is compared."""
-        return scores.new_zeros(scores.shape[1])
+    def calibration(self, dataset: Dataset) -> Calibration | None:
+        """How to move the unconstrained network's thresholds before it is compared, if at all."""
+        return None
 
     def frontier_slacks(self) -> list[float]:
         return [
             round((self.slack or 0.02) * factor, 10) for factor in (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
         ]
 
-    def own_figures(self, rates: dict[str, float], dataset: Dataset) -> dict[str, float]:
-        """Further columns for the results, from the values of the basic rates."""
+    def own_figures(self, compiled: CompiledProblem, figures: Figures) -> dict[str, float]:
+        """Further columns for the results."""
         return {}
 
     def _protected(self, dataset: Dataset) -> str:
@@ -90,28 +98,17 @@ class RocMatching(Task):
     def width(self, dataset: Dataset) -> int:
         return 2 * len(self.fprs)
 
-    def unconstrained(self) -> Problem:
+    def unconstrained(self, dataset: Dataset) -> Problem:
         heads = 2 * len(self.fprs)
         return Problem(objective=Sum(tuple((1 / heads, error(head=head)) for head in range(heads))))
 
-    def calibration(self, scores: Tensor, labels: Labels, dataset: Dataset) -> Tensor:
+    def calibration(self, dataset: Dataset) -> Calibration:
         """Each head's threshold is put at its FPR, so that only the TPR gaps are left unconstrained."""
-        negative = labels.y == 0
-        theirs = labels.attributes["group"] == dataset.schema.levels["group"].index(self._protected(dataset))
-        heads = [(rows, rate) for rows in (negative, negative & theirs) for rate in self.fprs]
-        return -torch.stack(
-            [scores[rows, head].quantile(1 - rate) for head, (rows, rate) in enumerate(heads)]
-        )
+        group = dataset.schema.levels["group"].index(self._protected(dataset))
+        return partial(roc.offsets_at, self.fprs, group)
 
-    def own_figures(self, rates: dict[str, float], dataset: Dataset) -> dict[str, float]:
-        """A model can gain TPR by missing its FPR, so the largest miss is reported too."""
-        targets = {
-            str(rate): self.fprs[rate.head % len(self.fprs)]
-            for constraint in self.statement(dataset)[0]
-            for rate in constraint.left.leaves()
-            if rate.definition.name == "fpr" and rate.head is not None
-        }
-        return {"fpr_error": max(abs(rates[name] - target) for name, target in targets.items())}
+    def own_figures(self, compiled: CompiledProblem, figures: Figures) -> dict[str, float]:
+        return {"fpr_error": roc.fpr_error(self.fprs, compiled, figures.rates)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,9 +119,8 @@ class HistogramMatching(Task):
         return True
 
     def statement(self, dataset: Dataset) -> tuple[Sequence[Constraint], None]:
-        if not (isinstance(self.bins, int) and 2 <= self.bins <= 100):
-            raise DerandError(f"task.bins is a whole number from 2 to 100, not {self.bins!r}.")
-        return presets.histogram_matching(self._protected(dataset), self.slack, self.bins), None
+        bins = checked("task.bins", self.bins)
+        return presets.histogram_matching(self._protected(dataset), self.slack, bins), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +140,12 @@ class Custom(Task):
     objective: str | None
 
     def is_regression(self) -> bool:
-        return any(rate.definition.regression for rate in self._parsed()._leaves())
+        return is_regression(self._parsed())
+
+    def has_own_objective(self) -> bool:
+        """A class mean takes no constraints, so it is compared with the usual classifier."""
+        objective = self._parsed().objective
+        return not isinstance(objective, ClassMean) and objective not in (error(), squared_error())
 
     def columns(self) -> tuple[list[str], list[str]]:
         picked, compared, references = columns_of(self._parsed())

@@ -2,6 +2,7 @@
 
 import warnings
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,30 +13,38 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.estimators import raw
-from derand_torch.estimators.coin import Trial
-from derand_torch.estimators.stable import Groups, Lottery
-from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.members import Members, Zero
-from derand_torch.kernels.output import Output
-from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
+from derand_torch.estimators.outside import ThresholdMembers
+from derand_torch.estimators.stable import Groups, Outside, StableModel
+from derand_torch.fitting import pipeline
+from derand_torch.fitting.thresholds import search_thresholds
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, columns_of
 from derand_torch.solvers.ensemble import Ensemble, Pool
-from derand_torch.solvers.mixing import best_mixture
-from derand_torch.solvers.review import review
-from derand_torch.solvers.thresholds import search_thresholds
+from derand_torch.solvers.rows import Rows
+from derand_torch.strategies.base import FitData, Strategy
+from derand_torch.strategies.randomized import Randomized
+
+_MOSTLY = 0.5  # the share of contested rows beyond which the score hardly decides
 
 
-def fit_thresholds(
-    scorer: Any, X: Any, y: Any, group: Any, problem: Problem, by_group: bool, positive: Any
-) -> tuple[Lottery, Trial]:
+def of_thresholds(
+    scorer: Any,
+    X: Any,
+    y: Any,
+    group: Any,
+    problem: Problem,
+    by_group: bool,
+    strategy: Strategy,
+    positive: Any,
+) -> StableModel:
+    if not isinstance(strategy, Strategy):
+        raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.Hashing().")
     if not isinstance(problem, Problem):
         raise DerandError("problem must be a dr.Problem, such as dr.Problem(dr.equalized_odds(0.02)).")
     rows = raw.count(X)
     y = next(iter(raw.columns_in(y, rows, "y").values()))
     classes = _classes(scorer, y, positive)
-    score = partial(_scores, scorer, classes[1])
-    scores = score(X)
 
     columns = {} if group is None else raw.columns_in(group, rows, "group")
     earlier = {name: columns.pop(name) for name in columns_of(problem)[2] if name in columns}
@@ -50,42 +59,63 @@ def fit_thresholds(
     if by_group and not sources:
         raise DerandError("by_group=True needs each row's group. Pass group=...")
     side, names = found["group"] if by_group else (np.zeros(rows, np.int64), [()])
-    compiled = CompiledProblem.of(problem, 1, labels)
-    ensemble = _mixture(compiled, torch.from_numpy(scores), torch.from_numpy(side), len(names), labels)
-    mixed = partial(_mixed, -ensemble.members.offsets.numpy(), ensemble.weights.numpy())
-    lottery = Lottery(
-        partial(_chances, score, mixed),
-        classes=pd.Series(classes).to_numpy(),
-        groups=Groups({name: index for index, name in enumerate(names)}, sources) if by_group else None,
+    groups = Groups({name: index for index, name in enumerate(names)}, sources) if by_group else None
+    outside = Outside(
+        partial(_score_and_side, scorer, classes[1]), pd.Series(classes).to_numpy(), groups=groups
     )
+    scores = torch.from_numpy(outside.scores(X, side))
+    hashed = HashedRows(strategy, X)
 
-    def violation(decisions: np.ndarray) -> float:
-        return compiled.violation(
-            compiled.terms(compiled.table(torch.from_numpy(decisions)[:, None], labels))
-        ).item()
+    in_rates = {"group"}.union(*columns_of(problem))  # other columns only form the intersections
+    labels = replace(labels, attributes={k: v for k, v in labels.attributes.items() if k in in_rates})
+    data = pipeline.prepare(problem, 1, Rows([scores_alone(scores)], labels))
+    compiled = data.require_compiled("from_scorer")
+    responses = search_thresholds(compiled, scores[:, 0], torch.from_numpy(side), len(names), labels)
+    members = ThresholdMembers.at(responses.parameters, hashed.grid)
+    ensemble = pipeline.weigh(Pool.of(members, responses.terms), data)
+    data = _with_cells(data, ensemble, strategy, hashed, X, side if by_group else None)
 
-    return lottery, Trial(mixed(scores, side), side if by_group else None, violation)
+    applied = strategy
+    if isinstance(strategy, Randomized) and strategy.seeds > 1:
+        applied = replace(strategy, strict=True, seeds=1)
+        data.most_draws = strategy.seeds
+    (module,) = pipeline.derandomize(ensemble, data, {strategy.name: applied}).values()
+    if (redraws := module.origin.get("redraws")) and redraws["miss"]:
+        warnings.warn(
+            f"None of {redraws['draws']} seeds meets the constraints on the training rows. The closest, "
+            f"which is kept, exceeds them by {redraws['miss']:.4f}. Loosen them, or try more seeds.",
+            DerandWarning,
+            stacklevel=3,
+        )
+    return StableModel(outside, strategy, hashed, module)
 
 
-def _mixture(compiled: CompiledProblem, scores: Tensor, side: Tensor, sides: int, labels: Labels) -> Ensemble:
-    """The scorer stays outside, so all that a member holds is its offset to the score on each side."""
-    thresholds, terms = search_thresholds(compiled, scores, side, sides, labels)
-    source = torch.zeros(len(terms), dtype=torch.long)
-    members = Members.of([Zero(sides)], Output("binary", sides), Inputs((scores[:1],)), source, -thresholds)
-    pool = Pool(members, terms, torch.ones(len(terms), dtype=torch.bool))
-    ensemble = Ensemble.of(pool, best_mixture(compiled, terms))
-    for message in review(ensemble, compiled, labels):
-        warnings.warn(message, DerandWarning, stacklevel=4)
-    return ensemble
+def _with_cells(
+    data: FitData, ensemble: Ensemble, strategy: Strategy, hashed: HashedRows, X: Any, side: np.ndarray | None
+) -> FitData:
+    """`data` with the cells that the strategy reads. A random draw reads only those of contested rows."""
+    (inputs,) = data.rows.blocks
+    assert inputs.scores is not None
+    members = ensemble.members
+    contested = members.contested(members(members.project(inputs)))
+    if side is None and (share := contested.double().mean().item()) > _MOSTLY:
+        warnings.warn(
+            f"No one threshold on this score meets the constraints, so the strategy decides {share:.0%} of "
+            "the rows by lot. dr.Classifier(FrozenEstimator(model)) needs no group either, and draws lots "
+            "for few; or pass by_group=True.",
+            DerandWarning,
+            stacklevel=4,
+        )
+    read = contested if isinstance(strategy, Randomized) else torch.ones_like(contested)
+    blocks = list(hashed.inputs(X, np.flatnonzero(read), inputs.scores, side))
+    blocks += [] if read.all() else [inputs[~read]]
+    labels = Labels.join([data.rows.labels[read], data.rows.labels[~read]])
+    return replace(data, rows=Rows(blocks, labels), cluster_rows=hashed.cluster_rows(X))
 
 
-def _chances(score: Any, mixed: Any, X: Any, group: np.ndarray | None) -> np.ndarray:
-    return mixed(score(X), 0 if group is None else group)
-
-
-def _mixed(thresholds: np.ndarray, weights: np.ndarray, scores: np.ndarray, side: Any) -> np.ndarray:
-    positive = sum(weight * (scores > own[side]) for weight, own in zip(weights, thresholds, strict=True))
-    return np.column_stack([1 - positive, positive]).clip(0, 1)
+def _score_and_side(scorer: Any, positive: Any, X: Any, side: np.ndarray | None) -> np.ndarray:
+    scores = _scores(scorer, positive, X)
+    return np.column_stack([scores, np.zeros(len(scores)) if side is None else side])
 
 
 def _scores(scorer: Any, positive: Any, X: Any) -> np.ndarray:

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from derand_torch.errors import DerandError, nearest
 from derand_torch.estimators import raw
-from derand_torch.estimators.coin import Coin, Trial
+from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
+from derand_torch.kernels.clusters import Key
+from derand_torch.kernels.deterministic import ByMember, Deterministic, Vote
+from derand_torch.kernels.hashing import RANGE
+from derand_torch.saving.model import keys_of
 from derand_torch.strategies.base import Strategy
-from derand_torch.strategies.randomized import Randomized
-from derand_torch.strategies.threshold import Threshold
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,16 @@ class Groups:
 
 
 @dataclass(frozen=True)
-class Lottery:
-    """What a stochastic model draws from.
+class Outside:
+    """The part of a stochastic model that stays in its own library.
 
-    `chances(X, group)` gives each row's probability of each outcome, `[rows, outcomes]`. Its `group` is the
-    rows' index into `groups`, or None if the model does not use any. The outcomes are `classes`
-    (by default numbered), or in regression the members' `values(X)`. `columns` are those of X in training.
-    With `passes_groups`, `group` is instead whatever the caller gave.
+    `scores(X, group)` gives what the members read of each row, `[rows, ...]`. Its `group` is the rows' index
+    into `groups`, or None if the model does not use any. The outcomes are `classes` (by default numbered),
+    or in regression the members' `values(X)`. `columns` are those of X in training. With `passes_groups`,
+    `group` is instead whatever the caller gave.
     """
 
-    chances: Callable[[Any, Any], np.ndarray]
+    scores: Callable[[Any, Any], np.ndarray]
     classes: Sequence[Any] | None = None
     values: Callable[[Any], np.ndarray] | None = None
     groups: Groups | None = None
@@ -61,44 +64,58 @@ class Lottery:
 class StableModel:
     """Gives a row the same decision every time, alone or in any batch, and keeps the lottery's rates."""
 
-    def __init__(
-        self, lottery: Lottery, strategy: Strategy, X: Any = None, trial: Trial | None = None
-    ) -> None:
-        if not isinstance(strategy, Threshold | Randomized):
-            raise DerandError(
-                f"{strategy!r} does not apply to a model from outside torch. "
-                "Use dr.Hashing(), dr.LSH(), dr.VarBin() or dr.Threshold()."
-            )
-        columns = getattr(X, "columns", None) if lottery.columns is None else lottery.columns
+    def __init__(self, outside: Outside, strategy: Strategy, rows: HashedRows, module: Deterministic) -> None:
         self.strategy = strategy
-        self._lottery = lottery
-        self._coin = Coin(strategy, X, columns, trial) if isinstance(strategy, Randomized) else None
+        self._outside = outside
+        self._rows = rows
+        self._module = module
 
     def predict(self, X: Any, sensitive_features: Any = None, key: Any = None) -> np.ndarray:
         """One decision a row. With `key`, such as customer ids, `Hashing` hashes that in place of the row."""
-        lottery = self._lottery
+        outside = self._outside
         if not raw.count(X):
-            return np.array([] if lottery.classes is None else lottery.classes)[:0]
-        chances, group = self._chances(X, sensitive_features)
-        if self._coin is None and lottery.values:
-            return (lottery.values(X) * chances).cumsum(1)[:, -1]
-        outcome = self._coin.decide(X, chances, group, key) if self._coin else chances.argmax(1)
-        if lottery.values:
-            return lottery.values(X)[np.arange(len(outcome)), outcome]
-        return outcome if lottery.classes is None else np.asarray(lottery.classes)[outcome]
+            return np.array([] if outside.classes is None else outside.classes)[:0]
+        scores, group = self._scores(X, sensitive_features)
+        chances = self._chances(scores)
+        if outside.values and isinstance(self._module, Vote):
+            return (outside.values(X) * chances).cumsum(1)[:, -1]
+        outcome = chances.argmax(1)
+        if isinstance(self._module, ByMember):
+            contested = np.flatnonzero(
+                chances.max(1) < 1
+            )  # reading a row's cells costs most, so only these are
+            outcome[contested] = self._decide(self._module, X, contested, scores, group, key)
+        if outside.values:
+            return outside.values(X)[np.arange(len(outcome)), outcome]
+        return outcome if outside.classes is None else np.asarray(outside.classes)[outcome]
 
     def probabilities(self, X: Any, sensitive_features: Any = None) -> np.ndarray:
         """The stochastic model's chance of each class (in regression, member): `[rows, outcomes]`."""
-        return self._chances(X, sensitive_features)[0]
+        return self._chances(self._scores(X, sensitive_features)[0])
 
-    def _chances(self, X: Any, sensitive_features: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """The lottery's chances, and the numbers that stand for the rows' groups in the hash."""
-        lottery = self._lottery
+    def _decide(
+        self, module: ByMember, X: Any, rows: np.ndarray, scores: Tensor, group: np.ndarray | None, key: Any
+    ) -> np.ndarray:
+        if key is None:
+            blocks = [module.decisions(inputs, None) for inputs in self._rows.inputs(X, rows, scores, group)]
+            return torch.cat(blocks).numpy() if blocks else rows
+        if self._rows.clustered:
+            raise DerandError("Only Hashing() without clusters hashes on a key. Leave key out.")
+        by_key = module.replace(selector=module.selector.replace(clusters=Key()))
+        return by_key.decisions(scores_alone(scores[rows]), keys_of(key, len(scores))[rows]).numpy()
+
+    def _chances(self, scores: Tensor) -> np.ndarray:
+        members = self._module.members
+        shares = members.mass(members(members.project(scores_alone(scores))), self._module.weights) / RANGE
+        return (torch.cat([1 - shares, shares], dim=1) if members.output.kind == "binary" else shares).numpy()
+
+    def _scores(self, X: Any, sensitive_features: Any) -> tuple[Tensor, np.ndarray | None]:
+        """What the members read, and the numbers that stand for the rows' groups in the hash."""
+        outside = self._outside
         rows = raw.count(X)
-        if lottery.passes_groups and sensitive_features is not None:
+        if outside.passes_groups and sensitive_features is not None:
             columns = pd.DataFrame(raw.columns_in(sensitive_features, rows, "sensitive_features"))
-            return lottery.chances(X, sensitive_features), torch.cat(
-                list(raw.matrices(columns, np.arange(rows)))
-            ).numpy()
-        group = lottery.groups.index(sensitive_features, rows) if lottery.groups else None
-        return lottery.chances(X, group), group
+            numbers = torch.cat(list(raw.matrices(columns, np.arange(rows)))).numpy()
+            return torch.from_numpy(outside.scores(X, sensitive_features)), numbers
+        group = outside.groups.index(sensitive_features, rows) if outside.groups else None
+        return torch.from_numpy(outside.scores(X, group)), group

@@ -6,13 +6,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from derand_torch.errors import DerandError
 from derand_torch.estimators import raw
-from derand_torch.estimators.stable import Groups, Lottery, StableModel
+from derand_torch.estimators.hashed_rows import HashedRows
+from derand_torch.estimators.outside import Chances
+from derand_torch.estimators.stable import Groups, Outside, StableModel
+from derand_torch.fitting.pipeline import derandomize
 from derand_torch.rates.problem import Problem
-from derand_torch.strategies.base import Strategy
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.strategies.base import FitData, Strategy
 from derand_torch.strategies.hashing import Hashing
+from derand_torch.strategies.randomized import Randomized
+from derand_torch.strategies.threshold import Threshold
 
 _HASHING = Hashing()
 _CHOSEN_HASHING = Hashing(seeds=64)
@@ -27,9 +34,9 @@ def from_fairlearn(mitigator: Any, strategy: Strategy = _HASHING, *, X: Any = No
         X: Training rows, for the strategies that fit clusters.
     """
     if hasattr(mitigator, "interpolated_thresholder_"):
-        return StableModel(_thresholder(mitigator), strategy, X)
+        return _of_chances(_thresholder(mitigator), strategy, X)
     if hasattr(mitigator, "predictors_") and hasattr(mitigator, "weights_"):
-        return StableModel(_reduction(mitigator), strategy, X)
+        return _of_chances(_reduction(mitigator), strategy, X)
     raise DerandError(
         f"This {type(mitigator).__name__} is not a fitted ExponentiatedGradient or ThresholdOptimizer. "
         "Call its fit first, or use dr.from_probabilities."
@@ -52,8 +59,8 @@ def from_probabilities(
     """
     if not callable(function):
         raise DerandError(f"Pass a function such as model.predict_proba, not a {type(function).__name__}.")
-    return StableModel(
-        Lottery(partial(_checked, function, classes), classes, passes_groups=True), strategy, X
+    return _of_chances(
+        Outside(partial(_checked, function, classes), classes, passes_groups=True), strategy, X
     )
 
 
@@ -74,14 +81,26 @@ def from_scorer(
         scorer: A function from rows to scores, or an estimator with `predict_proba` or `decision_function`.
         group: Each row's group; or a DataFrame or dict of columns, whose intersection is the group.
         by_group: Whether each group may have thresholds of its own. `predict` then needs the groups.
-        strategy: Of its `seeds` draws, the first that meets the constraints on these rows is kept, or else
-            the closest.
+        strategy: Any. There are no validation rows, so `seeds` above 1 means `strict` with that many draws.
         positive: The label that high scores of a function stand for. By default the greater of the two.
     """
-    from derand_torch.estimators.scorer import fit_thresholds  # it needs SciPy
+    from derand_torch.estimators.scorer import of_thresholds  # it needs SciPy
 
-    lottery, trial = fit_thresholds(scorer, X, y, group, problem, by_group, positive)
-    return StableModel(lottery, strategy, X, trial)
+    return of_thresholds(scorer, X, y, group, problem, by_group, strategy, positive)
+
+
+def _of_chances(outside: Outside, strategy: Strategy, X: Any) -> StableModel:
+    if not isinstance(strategy, Threshold | Randomized):
+        raise DerandError(
+            f"{strategy!r} does not apply to a model that is known only by its probabilities. "
+            "Use dr.Hashing(), dr.LSH(), dr.VarBin() or dr.Threshold()."
+        )
+    if isinstance(strategy, Randomized) and strategy.seeds > 1:
+        raise DerandError("Choosing among seeds needs labels and a problem. Leave seeds at 1.")
+    rows = HashedRows(strategy, X, outside.columns)
+    ensemble = Ensemble(Chances.on(rows.grid), torch.ones(1, dtype=torch.float64))
+    (module,) = derandomize(ensemble, FitData(rows.cluster_rows(X)), {strategy.name: strategy}).values()
+    return StableModel(outside, strategy, rows, module)
 
 
 def _checked(function: Callable[..., Any], classes: Any, X: Any, group: Any) -> np.ndarray:
@@ -99,7 +118,7 @@ def _checked(function: Callable[..., Any], classes: Any, X: Any, group: Any) -> 
     return chances / chances.cumsum(1)[:, -1:]
 
 
-def _reduction(mitigator: Any) -> Lottery:
+def _reduction(mitigator: Any) -> Outside:
     from fairlearn.reductions import ClassificationMoment
 
     used = mitigator.weights_[mitigator.weights_ > 0]
@@ -107,8 +126,8 @@ def _reduction(mitigator: Any) -> Lottery:
     weights = used.to_numpy(np.float64) / used.sum()
     columns = next((each.feature_names_in_ for each in members if hasattr(each, "feature_names_in_")), None)
     if isinstance(mitigator.constraints, ClassificationMoment):
-        return Lottery(partial(_votes, members, weights), columns=columns)
-    return Lottery(partial(_same_for_all, weights), values=partial(_predictions, members), columns=columns)
+        return Outside(partial(_votes, members, weights), columns=columns)
+    return Outside(partial(_same_for_all, weights), values=partial(_predictions, members), columns=columns)
 
 
 def _predictions(members: list[Any], X: Any) -> np.ndarray:
@@ -124,7 +143,7 @@ def _same_for_all(weights: np.ndarray, X: Any, group: None) -> np.ndarray:
     return np.tile(weights, (raw.count(X), 1))
 
 
-def _thresholder(mitigator: Any) -> Lottery:
+def _thresholder(mitigator: Any) -> Outside:
     rules = mitigator.interpolated_thresholder_.interpolation_dict
     estimator = mitigator.estimator_
     # Fairlearn joins several sensitive features into one text, with commas.
@@ -134,7 +153,7 @@ def _thresholder(mitigator: Any) -> Lottery:
     methods = _SCORING if mitigator.predict_method == "auto" else [mitigator.predict_method]
     score = next(getattr(estimator, name) for name in methods if hasattr(estimator, name))
     chances = partial(_interpolated, score, list(rules.values()))
-    return Lottery(chances, groups=Groups(spellings), columns=getattr(estimator, "feature_names_in_", None))
+    return Outside(chances, groups=Groups(spellings), columns=getattr(estimator, "feature_names_in_", None))
 
 
 def _interpolated(score: Callable[[Any], Any], rules: list[Any], X: Any, group: np.ndarray) -> np.ndarray:

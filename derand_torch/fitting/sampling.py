@@ -19,7 +19,7 @@ _FLOOR = 200  # rows of each label and group that a sample keeps, however rare t
 
 
 def gather(batches: Iterable[Batch], max_rows: int = MAX_ROWS, by_label: bool = True) -> Rows:
-    """If rows are left out, the weights of those kept add up to the true count of each label and group."""
+    """If rows are left out, the weights of those kept add up to the true total of each label and group."""
     held: list[Batch] = []
     count = 0
     limit = 0
@@ -52,21 +52,27 @@ def merge(batches: Iterable[Batch]) -> Rows:
     return Rows(blocks, Labels.join([labels for same in by_shape.values() for _, labels in same]))
 
 
+def _totals(stratum: Tensor, labels: Labels) -> Tensor:
+    return stratum.cpu().bincount(None if labels.weight is None else labels.weight.cpu()).double()
+
+
 class _Sample:
     """Every row draws a priority. The lowest stay: `limit` overall, and a floor in each stratum."""
 
     def __init__(self, limit: int, by_label: bool) -> None:
         self.limit = limit
         self.by_label = by_label
-        self.counts: Counter[int] = Counter()
+        self.seen = 0
+        self.totals: Counter[int] = Counter()  # of each stratum's weights
         self.kept: list[tuple[Inputs, Labels, Tensor]] = []
 
     def add(self, batches: list[Batch]) -> None:
         for inputs, labels in merge(batches) if batches else ():
-            start = self.counts.total()
+            start = self.seen
+            self.seen += len(labels)
             priority = mix(torch.arange(start, start + len(labels), device=labels.y.device) + 1) % RANGE
-            strata, sizes = self._strata(labels).unique(return_counts=True)
-            self.counts.update(dict(zip(strata.tolist(), sizes.tolist(), strict=True)))
+            strata, stratum = self._strata(labels).unique(return_inverse=True)
+            self.totals.update(dict(zip(strata.tolist(), _totals(stratum, labels).tolist(), strict=True)))
             self.kept.append((inputs, labels, priority))
         priority = torch.cat([priority for _, _, priority in self.kept])
         strata = torch.cat([self._strata(labels) for _, labels, _ in self.kept])
@@ -75,7 +81,7 @@ class _Sample:
         starts = torch.searchsorted(stratum[order], stratum[order])
         rank = torch.empty_like(order)
         rank[order] = torch.arange(len(order), device=order.device) - starts
-        floor = max(1, min(_FLOOR, self.limit // len(self.counts)))
+        floor = max(1, min(_FLOOR, self.limit // len(self.totals)))
         stays = (priority <= priority.kthvalue(min(self.limit, len(priority))).values) | (rank < floor)
         parts = stays.split([len(labels) for _, labels, _ in self.kept])
         self.kept = [
@@ -86,9 +92,11 @@ class _Sample:
 
     def rows(self) -> Rows:
         rows = merge((inputs, labels) for inputs, labels, _ in self.kept)
-        strata, stratum, sizes = self._strata(rows.labels).unique(return_inverse=True, return_counts=True)
-        totals = torch.tensor([self.counts[each] for each in strata.tolist()], dtype=torch.float64)
-        return Rows(rows.blocks, replace(rows.labels, weight=(totals.to(sizes.device) / sizes)[stratum]))
+        strata, stratum = self._strata(rows.labels).unique(return_inverse=True)
+        totals = torch.tensor([self.totals[each] for each in strata.tolist()], dtype=torch.float64)
+        factors = (totals / _totals(stratum, rows.labels)).nan_to_num(0.0, 0.0).to(stratum.device)[stratum]
+        weight = factors if rows.labels.weight is None else factors * rows.labels.weight
+        return Rows(rows.blocks, replace(rows.labels, weight=weight), is_sample=True)
 
     def _strata(self, labels: Labels) -> Tensor:
         y = labels.y if self.by_label else torch.zeros_like(labels.y)

@@ -12,6 +12,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from derand_torch.guarantees.selection import redrawn_level
 from derand_torch.guarantees.verdicts import known
 from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
 from derand_torch.kernels.hashing import RANGE, fingerprint
@@ -67,6 +68,7 @@ class Lottery:
         self.ensemble = ensemble
         self.compiled = compiled
         self.rows = rows.thinned(MOST_ROWS)
+        self._is_thinned = len(self.rows) < len(rows)
         labels = self.rows.labels
         count = len(compiled.rates)
         events = self.rows.each(self._expected_events).cpu().numpy()
@@ -96,7 +98,7 @@ class Lottery:
 
     def drift(self, model: Deterministic, table: Tensor, delta: float) -> tuple[Drift, str | None]:
         """Also returns why there is no upper bound, if there is none. `table` is the model's on all rows."""
-        if table[:, -1].sum() > MOST_ROWS:
+        if self._is_thinned:
             table = count_model(model, self.compiled, self.rows)
         observed = np.abs(self.compiled.values(self.compiled.terms(table)).numpy() - self.values)
         bound = bias = deviation = np.full(len(observed), np.nan)
@@ -114,7 +116,7 @@ class Lottery:
             rounding = 1 / (2 * RANGE) if hashed else 0.0
             bias = np.where(self.covered, rounding, np.nan)
             deviation = self._deviation(model, rounding)
-            bound = bias + math.sqrt(self.covered.sum() / delta) * deviation
+            bound = bias + math.sqrt(self.covered.sum() / redrawn_level(model.origin, delta)) * deviation
         numbers = np.stack([observed, self.unavoidable, bound, bias, deviation], axis=1).tolist()
         rates = [
             RateDrift(str(rate), *map(known, each))
@@ -142,7 +144,7 @@ class Lottery:
             )
         if isinstance(model, Vote):
             return "The theorems are about the whole ensemble, and this model is a single member."
-        if not model.origin.get("independent_draw"):
+        if not (model.origin.get("independent_draw") or "redraws" in model.origin):
             return "Theorems 3 and 4 are about one blind draw, and this model was chosen by looking at data."
         return None
 
@@ -171,9 +173,7 @@ class Lottery:
 
     def _deviation(self, model: Deterministic, rounding: float) -> np.ndarray:
         """Lemmas 1 and 3: the root of Σ_c P(c)² · E[1/2k + f(1 − f) | c]."""
-        cluster = self.rows.each(
-            lambda inputs, labels: model.explain(*inputs.args, **inputs.kwargs, key=labels.key).cluster
-        )
+        cluster = self.rows.each(lambda inputs, labels: model.explanation(inputs, labels.key).cluster)
         products = self._sums(cluster, 1.0) * self._sums(cluster, rounding + self.variance)
         return np.where(self.covered, np.sqrt(products.sum(0)), np.nan)
 

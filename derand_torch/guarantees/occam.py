@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from derand_torch.arguments import checked
 from derand_torch.errors import DerandError
 
 Shape = Callable[[float], float]  # β(u) = ∫₀ᵘ x dγ(x), for a prior γ on the inverse density of the draw
@@ -16,9 +17,7 @@ Shape = Callable[[float], float]  # β(u) = ∫₀ᵘ x dγ(x), for a prior γ o
 
 def risk(confidence: float) -> float:
     """δ, for a confidence that the user gave."""
-    if not (isinstance(confidence, int | float) and 0.5 <= confidence < 1):
-        raise DerandError(f"The confidence must be from 0.5 to below 1, such as 0.9, not {confidence!r}.")
-    return 1 - confidence
+    return 1 - checked("confidence", confidence)
 
 
 def razor(delta: float, prior: float) -> float:

@@ -22,6 +22,18 @@ def is_drawn(origin: Mapping[str, Any]) -> bool:
     return "draw" in origin or "selection" in origin
 
 
+def redrawn_level(origin: Mapping[str, Any], delta: float) -> float:
+    """What is left of δ for a draw that was kept because of the rows.
+
+    Draw k gets the prior 1/(k(k + 1)). These sum to 1, so a bound holds for all draws at once, and so for
+    whichever is kept.
+    """
+    if "redraws" not in origin:
+        return delta
+    kept = origin["redraws"]["kept"]
+    return razor(delta, 1 / (kept * (kept + 1)))
+
+
 def price(origin: Mapping[str, Any], tightened: bool, delta: float) -> Price | None:
     """`tightened` says that the ensemble's weights were chosen on the validation rows.
 

@@ -63,10 +63,16 @@ class Deterministic(SavedModule):
         inputs = Inputs(args, kwargs)
         if torch.compiler.is_exporting():
             return self.decide(self.members.project(inputs, key, *self.readers()))
-        return torch.cat(self._in_blocks(type(self).decide, inputs, key))
+        return self.decisions(inputs, key)
 
     def explain(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Explanation:
-        blocks = self._in_blocks(Deterministic._explain, Inputs(args, kwargs), key)
+        return self.explanation(Inputs(args, kwargs), key)
+
+    def decisions(self, inputs: Inputs, key: Tensor | None) -> Tensor:
+        return torch.cat(self._in_blocks(type(self).decide, inputs, key))
+
+    def explanation(self, inputs: Inputs, key: Tensor | None) -> Explanation:
+        blocks = self._in_blocks(Deterministic._explain, inputs, key)
         return Explanation(*(torch.cat(column) for column in zip(*blocks, strict=True)))
 
     def readers(self) -> tuple[SavedModule, ...]:
@@ -80,19 +86,11 @@ class Deterministic(SavedModule):
         """The member and cluster behind each decision."""
         raise NotImplementedError
 
-    def mass(self, votes: Tensor) -> Tensor:
-        """The members' weighted sum of indicators `[rows, width]`, out of RANGE."""
-        shares = self.members.output.indicators(votes) * self.weights.double()[:, None]
-        if self.members.output.kind != "regression":
-            return shares.sum(1)
-        first, *rest = shares.unbind(1)  # these are not integers, so the order of the sum is fixed
-        return sum(rest, first)
-
     def _explain(self, batch: ProjectedBatch) -> Explanation:
         output = self.members.output
         votes = self.members(batch)
         decision = self.decide(batch)
-        mean = self.mass(votes) / RANGE
+        mean = self.members.mass(votes, self.weights) / RANGE
         probability = mean.gather(1, decision[:, None]) if output.kind == "multiclass" else mean
         return Explanation(decision, *self.trace(batch, votes, decision), probability.squeeze(1))
 
@@ -123,7 +121,7 @@ class Vote(Deterministic, tag="vote"):
 
     def decide(self, batch: ProjectedBatch) -> Tensor:
         output = self.members.output
-        mean = self.mass(self.members(batch)) / RANGE
+        mean = self.members.mass(self.members(batch), self.weights) / RANGE
         return output.decide(mean - 0.5 if output.kind == "binary" else mean)
 
     def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,6 +147,10 @@ class ByMember(Deterministic, tag="by_member"):
         cluster, position = self.selector(batch)
         return self._member_at(position), cluster
 
+    def choose(self, votes: Tensor, position: Tensor) -> Tensor:
+        """As `decide`, from every member's votes."""
+        return votes[torch.arange(len(votes), device=votes.device), self._member_at(position)]
+
     def _member_at(self, position: Tensor) -> Tensor:
         return torch.bucketize(position, self.weights.cumsum(0), right=True)
 
@@ -157,8 +159,11 @@ class ByProbability(ByMember, tag="by_probability"):
     """The class whose interval of the ensemble's probability holds the row's position."""
 
     def decide(self, batch: ProjectedBatch) -> Tensor:
-        mass = self.mass(self.members(batch))
-        position = self.selector(batch)[1].double()
+        return self.choose(self.members(batch), self.selector(batch)[1])
+
+    def choose(self, votes: Tensor, position: Tensor) -> Tensor:
+        mass = self.members.mass(votes, self.weights)
+        position = position.double()
         return (mass[:, 0] > position).long() if mass.shape[1] == 1 else class_at(position, mass)
 
     def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,19 +51,26 @@ def _map(fn: Callable[..., Tensor], first: Any, *rest: Any) -> Any:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Positional and keyword arguments whose tensors, however nested, have one entry per row."""
+    """Positional and keyword arguments whose tensors, however nested, have one entry per row.
+
+    `scores` is what the members' shared scorer gives these rows, where that is known. It is never hashed.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    scores: Tensor | None = None
 
     @staticmethod
     def join(batches: Sequence["Inputs"]) -> "Inputs":
         if len(batches) == 1:
             return batches[0]
-        return Inputs(*_map(lambda *same: torch.cat(same), *((one.args, one.kwargs) for one in batches)))
+        parts = ((one.args, one.kwargs, one.scores) for one in batches)
+        return Inputs(*_map(lambda *same: torch.cat(same), *parts))
 
     def map(self, fn: Callable[[Tensor], Any]) -> "Inputs":
-        return Inputs(*_map(fn, (self.args, self.kwargs)))
+        """Apply `fn` to the tensors of the arguments."""
+        args, kwargs = _map(fn, (self.args, self.kwargs))
+        return Inputs(args, kwargs, self.scores)
 
     def tensors(self) -> list[Tensor]:
         found: list[Tensor] = []
@@ -75,11 +82,11 @@ class Inputs:
         return self.tensors()[0].shape[0]
 
     def __getitem__(self, rows: Tensor | slice) -> "Inputs":
-        return self.map(lambda tensor: tensor[rows])
+        return self._of_rows(lambda tensor: tensor[rows])
 
     def select(self, rows: Tensor) -> "Inputs":
         """As `self[rows]` for indices, but faster."""
-        return self.map(lambda tensor: tensor.index_select(0, rows))
+        return self._of_rows(lambda tensor: tensor.index_select(0, rows))
 
     def blocks(self, rows: int) -> Iterator[slice]:
         return (slice(start, start + rows) for start in range(0, max(1, self.rows), rows))
@@ -91,3 +98,6 @@ class Inputs:
         if width is None or width == x.shape[1]:
             return x
         return torch.nn.functional.pad(x, (0, width - x.shape[1]))
+
+    def _of_rows(self, pick: Callable[[Tensor], Tensor]) -> "Inputs":
+        return Inputs(*_map(pick, (self.args, self.kwargs, self.scores)))

@@ -84,6 +84,13 @@ class ProjectedBatch:
         wanted = [part for reader in readers for part in reader.modules() if isinstance(part, Directions)]
         projected = grid(inputs.features(grid.width), wanted) if grid and wanted else []
         self._along = dict(zip(wanted, projected, strict=True))
+        self._clusters: dict[nn.Module, Tensor] = {}
+
+    def clustered(self, clusters: nn.Module) -> Tensor:
+        """Each row's cluster. Selectors that differ only in their random numbers share the work."""
+        if clusters not in self._clusters:
+            self._clusters[clusters] = clusters(self)
+        return self._clusters[clusters]
 
     def along(self, directions: Directions) -> Tensor:
         return self._along[directions]

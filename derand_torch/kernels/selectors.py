@@ -23,7 +23,7 @@ class Hashed(Selector, tag="hashed"):
         super().__init__(clusters=clusters, hash_keys=hash_keys)
 
     def forward(self, batch: ProjectedBatch) -> tuple[Tensor, Tensor]:
-        cluster = self.clusters(batch)
+        cluster = batch.clustered(self.clusters)
         # A bijection keeps pairwise independence, and breaks up runs such as consecutive ids.
         return cluster, pairwise_hash(mix(cluster), self.hash_keys)
 
@@ -43,10 +43,12 @@ class Shifted(Selector, tag="shifted"):
         return self.shifts
 
     def forward(self, batch: ProjectedBatch) -> tuple[Tensor, Tensor]:
-        cluster = self.clusters(batch)
+        cluster = batch.clustered(self.clusters)
         position = self.table.index_select(0, cluster)
         if self.quantile is not None:
-            position = (position + self.quantile(batch) * (RANGE // self.quantile.count)) & (RANGE - 1)
+            position = (position + batch.clustered(self.quantile) * (RANGE // self.quantile.count)) & (
+                RANGE - 1
+            )
         return cluster, position
 
 

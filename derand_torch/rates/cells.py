@@ -9,6 +9,7 @@ from torch import Tensor
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.labels import Labels
 
+ROWS = -1  # the column of a table of counts that holds the number of rows, after the events'
 MAX_CELLS = 100_000
 _MAX_SPAN = 2**22
 

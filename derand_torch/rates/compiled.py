@@ -8,24 +8,35 @@ A *terms* vector `[..., 2·rates + 1]` holds the numerators, the denominators an
 constraint is linear in it, even a bound on precision.
 """
 
+import warnings
+from copy import copy
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
-from derand_torch.rates.cells import column, tally
+from derand_torch.rates.cells import ROWS, column, tally
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.counting import cells_of, count_matrix
 from derand_torch.rates.events import count_events, edges_of, events_of
-from derand_torch.rates.expressions import spell
-from derand_torch.rates.inequalities import inequalities
+from derand_torch.rates.expressions import Basic, spell
+from derand_torch.rates.inequalities import Inequalities, inequalities
 from derand_torch.rates.labels import Labels, check_labels
 from derand_torch.rates.levels import groups_of
-from derand_torch.rates.problem import Problem, columns_of
+from derand_torch.rates.problem import Problem, columns_of, output_of, rates_of
 
 _ROUNDING = 1e-8  # a violation below this comes from the arithmetic, not from any row
+
+
+class Counts(NamedTuple):
+    """Each is `[..., rates]`."""
+
+    above: Tensor  # the numerator
+    below: Tensor  # the denominator
+    perfect: Tensor  # the denominator if every decision were right, which depends on no model
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class CompiledProblem:
         goal: Forms whose largest is to be minimised. Empty for a `ClassMean`.
         limits: Forms that must all be at most zero; `owner` gives each one's constraint.
         matrix: Sparse; it takes a flat table to its `counts`.
+        absent: Marks the rates that `leaving_out` has taken out of the goal and the limits.
         stated: The `limits` that the user wrote. The rest keep the denominators of ratios above zero.
     """
 
@@ -67,13 +79,8 @@ class CompiledProblem:
                 "Give one score for each class."
             )
         linear = inequalities(problem, {name: groups_of(levels, name, labels) for name in compared}, classes)
-        self.rates = linear.rates
-        self.class_rates = linear.class_rates
-        self._pairs = linear.pairs
-        self.goal = linear.goal
-        self.limits = linear.limits
-        self.owner = linear.owner
-        self.stated = linear.stated
+        self._adopt(linear)
+        self.absent = torch.zeros(len(self.rates), dtype=torch.bool)
         self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
         self.cells = cells_of(self.rates, output.classes, levels)
         self.matrix = count_matrix(self.rates, self.cells, output, self.edges, levels)
@@ -81,13 +88,48 @@ class CompiledProblem:
 
     @staticmethod
     def of(problem: Problem, width: int, labels: Labels) -> "CompiledProblem":
-        """For a model with `width` scores a row that is to be fitted to `labels`."""
-        output = problem._output(width)
+        """For a model with `width` scores a row that is to be measured on rows like `labels`."""
+        output = output_of(problem, width)
         if output.kind == "regression":
             output = replace(output, bounded=bool(((labels.y >= 0) & (labels.y <= 1)).all()))
-        compiled = CompiledProblem(problem, output, labels)
-        compiled.require_rows(compiled.row_counts(labels))
-        return compiled
+        return CompiledProblem(problem, output, labels)
+
+    def fitted_to(self, labels: Labels) -> "CompiledProblem":
+        """The problem as far as these training rows define it. A gap skips a group without rows for it."""
+        if labels.weight is not None and not labels.weight.any():
+            raise DerandError(
+                "sample_weight is 0 in every training row, from row 0 on. Give some a weight above 0."
+            )
+        absent = self.counts(self.row_counts(labels)).perfect == 0
+        if not absent.any():
+            return self
+        undefined = [rate for rate, missing in zip(self.rates, absent.tolist(), strict=True) if missing]
+        fitted = self.leaving_out(absent)
+        written = set(rates_of(self.problem))
+        required = undefined if not len(fitted.goal) else [rate for rate in undefined if rate in written]
+        if required:
+            raise DerandError(
+                f"{_undefined(required[0])}. Add such rows, or constrain a rate that these rows have."
+            )
+        more = f"; and {len(undefined) - 3} more" if undefined[3:] else ""
+        message = f"{'; '.join(map(_undefined, undefined[:3]))}{more}. Training leaves such rates out."
+        warnings.warn(message, DerandWarning, stacklevel=2)
+        return fitted
+
+    def leaving_out(self, absent: Tensor) -> "CompiledProblem":
+        reduced = copy(self)
+        reduced.absent = absent
+        reduced._adopt(self._inequalities.without(absent))
+        return reduced
+
+    def _adopt(self, linear: Inequalities) -> None:
+        self._inequalities = linear
+        self.rates = linear.rates
+        self.class_rates = linear.class_rates
+        self.goal = linear.goal
+        self.limits = linear.limits
+        self.owner = linear.owner
+        self.stated = linear.stated
 
     def table(self, decisions: Tensor, labels: Labels) -> Tensor:
         """Count decisions `[rows, models, ...]` into `[models, cells, events + 1]`, on their device."""
@@ -99,30 +141,31 @@ class CompiledProblem:
         nothing = torch.zeros(len(labels), 1, self.events, dtype=torch.float64, device=labels.y.device)
         return tally(nothing, self.cells(labels), self.cells.count, labels.weight)[0].cpu()
 
-    def counts(self, table: Tensor) -> tuple[Tensor, ...]:
-        """Each rate's numerator, denominator, and denominator under perfect decisions: `[..., rates]`."""
+    def counts(self, table: Tensor) -> Counts:
         flat = table.cpu().reshape(-1, self.matrix.shape[1])
-        return torch.sparse.mm(self.matrix, flat.T).T.reshape(*table.shape[:-2], 3, -1).unbind(-2)
+        counts = torch.sparse.mm(self.matrix, flat.T).T
+        return Counts(*counts.reshape(*table.shape[:-2], 3, -1).unbind(-2))
 
     def terms(self, table: Tensor, whole: Tensor | None = None) -> Tensor:
         """With `whole`, the share that the rows in `table` add to the terms of that larger table."""
         above, below, scale = self.counts(table)
-        rows = table[..., -1].sum(-1, keepdim=True).cpu()
+        rows = table[..., ROWS].sum(-1, keepdim=True).cpu()
         if whole is not None:
-            scale = self.counts(whole)[2]
+            scale = self.counts(whole).perfect
+        scale = scale.masked_fill(self.absent, 1.0)
         return torch.cat(
-            [above / scale, below / scale, rows / (rows if whole is None else whole[:, -1].sum())], -1
+            [above / scale, below / scale, rows / (rows if whole is None else whole[:, ROWS].sum())], -1
         )
 
     def costs(self, weights: Tensor, row_counts: Tensor) -> Tensor:
         """What one row adds to `weights` · terms, times the number of rows: `[cells, events + 1]`."""
-        scale = self.counts(row_counts)[2]
+        scale = self.counts(row_counts).perfect.masked_fill(self.absent, 1.0)
         per_count = torch.cat([weights[:-1] / scale.repeat(2), torch.zeros_like(scale)])
         costs = (
             torch.sparse.mm(self._transposed, per_count[:, None]).view_as(row_counts)
-            * row_counts[:, -1].sum()
+            * row_counts[:, ROWS].sum()
         )
-        costs[:, -1] += weights[-1]
+        costs[:, ROWS] += weights[-1]
         return costs
 
     def values(self, terms: Tensor) -> Tensor:
@@ -152,7 +195,7 @@ class CompiledProblem:
         worst = worst.scatter_reduce(
             0, self.owner[self.stated], excess[self.stated].nan_to_num(-torch.inf, neginf=-torch.inf), "amax"
         )
-        gaps = (rates[self._pairs[:, 0]] - rates[self._pairs[:, 1]]).abs()
+        gaps = (rates[self._inequalities.pairs[:, 0]] - rates[self._inequalities.pairs[:, 1]]).abs()
         return Figures(
             objective=self.loss(terms).item() * (-1 if self.problem.maximize else 1),
             violation=self.violation(terms).item(),
@@ -161,15 +204,11 @@ class CompiledProblem:
             rates=rates,
         )
 
-    def require_rows(self, row_counts: Tensor, rows: str = "training") -> None:
-        for rate, scale in zip(self.rates, self.counts(row_counts)[2].tolist(), strict=True):
-            if scale == 0:
-                where = " and ".join(f"{name}={spell(value)}" for name, value in rate.where)
-                raise DerandError(
-                    f"{rate} is undefined: the {rows} rows{f' with {where}' if where else ''} include no "
-                    f"{rate.definition.needs}. Merge that group (for a table, raise dataset.min_group_size), "
-                    "leave it out, or use a rate that it has."
-                )
+    def require_rows(self, row_counts: Tensor, rows: str) -> None:
+        missing = (self.counts(row_counts).perfect == 0) & ~self.absent
+        if missing.any():
+            rate = self.rates[int(missing.nonzero()[0])]
+            raise DerandError(f"{_undefined(rate, rows)}. Add such rows, or use a rate that they have.")
 
     def _plain(self, terms: Tensor) -> Tensor:
         """Terms whose denominators are one. A ratio of no accepted rows counts as missed, not as unknown."""
@@ -177,6 +216,13 @@ class CompiledProblem:
         below = terms[..., len(self.rates) : -1]
         rates = torch.where(self._ratio & (below <= 0), 0.0, rates)
         return torch.cat([rates, terms.new_ones(*terms.shape[:-1], len(self.rates) + 1)], -1)
+
+
+def _undefined(rate: Basic, rows: str = "training") -> str:
+    where = " and ".join(f"{name}={spell(value)}" for name, value in rate.where)
+    return (
+        f"{rate} is undefined: the {rows} rows{where and f' with {where}'} include no {rate.definition.needs}"
+    )
 
 
 def _largest(values: Tensor) -> Tensor:

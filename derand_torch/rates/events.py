@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from derand_torch.kernels.output import Output
-from derand_torch.rates.problem import Problem
+from derand_torch.rates.problem import Problem, rates_of
 
 
 def edges_of(problem: Problem) -> tuple[float, ...]:
     """The inner edges of the bins that a regression's rates name."""
-    ends = (end for rate in problem._leaves() if rate.definition.regression for end in rate.arguments)
+    ends = (end for rate in rates_of(problem) if rate.definition.regression for end in rate.arguments)
     return tuple(sorted({float(end) for end in ends if 0 < float(end) < 1}))
 
 

@@ -1,7 +1,7 @@
 """Turns a problem into rows that are linear in the terms of its basic rates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from derand_torch.rates.basic import tpr
 from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.expressions import Basic, Value
 from derand_torch.rates.linear_forms import Expander, LinearForms
-from derand_torch.rates.problem import Problem
+from derand_torch.rates.problem import Problem, expressions_of
 
 _LEAST_ACCEPTED = 0.01  # of the positives: a precision bound may not be met by accepting nobody
 _ONE = -1  # the term that is always one
@@ -27,12 +27,24 @@ class Inequalities:
     stated: slice  # the limits that the user wrote; the rest keep denominators above zero
     pairs: Tensor  # [pairs, 2]: the rates that a limit compares
 
+    def without(self, absent: Tensor) -> "Inequalities":
+        """Without the forms that weigh any of the rates marked in `absent`. The rates keep their places."""
+        of_terms = torch.cat([absent, absent, absent.new_zeros(1)])
+        kept = ~of_terms[self.limits.index].any(1)
+        return replace(
+            self,
+            goal=self.goal[~of_terms[self.goal.index].any(1)],
+            limits=self.limits[kept],
+            owner=self.owner[kept],
+            stated=slice(int(kept[self.stated].sum())),
+        )
+
 
 def inequalities(
     problem: Problem, groups: Mapping[str, Sequence[Value]], classes: Sequence[Value]
 ) -> Inequalities:
     expander = Expander(groups, classes)
-    expander.check_size(problem._expressions())
+    expander.check_size(expressions_of(problem))
     goal = []
     class_rates = []
     if isinstance(problem.objective, ClassMean):

@@ -1,7 +1,8 @@
 """What is known about rows besides the model's inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.kernels.output import Output
 
+_A_WEIGHT = "Give every row a finite weight of 0 or more."
+
 
 @dataclass(frozen=True)
 class Labels:
-    """Each tensor has one entry per row. `weight` is how many rows of the data a sampled row stands for."""
+    """Each tensor has one entry per row. `weight` is how much a row counts; None is 1 for all."""
 
     y: Tensor
     attributes: dict[str, Tensor] = field(default_factory=dict)
@@ -21,14 +24,16 @@ class Labels:
     weight: Tensor | None = None
 
     @staticmethod
-    def of(y: Any, group: Any = None, key: Any = None, **columns: Any) -> "Labels":
+    def of(y: Any, group: Any = None, key: Any = None, sample_weight: Any = None, **columns: Any) -> "Labels":
+        """`group` may be a dict of columns, with the weights among them as "sample_weight"."""
         if group is not None:
             columns |= group if isinstance(group, Mapping) else {"group": group}
+        weight = columns.pop("sample_weight", sample_weight)
         y = _column("y", y, None)
         attributes = {name: _column(name, values, y) for name, values in sorted(columns.items())}
         if key is not None and (key := _column("key", key, y)).is_floating_point():
             raise DerandError("key must be integers, since floats round large ids. Pass key.long().")
-        return Labels(y, attributes, key)
+        return Labels(y, attributes, key, None if weight is None else _weights(weight, y))
 
     @staticmethod
     def join(parts: Sequence["Labels"]) -> "Labels":
@@ -47,6 +52,19 @@ class Labels:
 
     def __len__(self) -> int:
         return len(self.y)
+
+
+def _weights(values: Any, like: Tensor) -> Tensor:
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.tensor(
+                values.tolist() if hasattr(values, "tolist") else values, dtype=torch.float64
+            )
+        except (TypeError, ValueError, RuntimeError):
+            cells = list(values) if isinstance(values, Iterable) else [values]
+            row = next((row for row, cell in enumerate(cells) if not isinstance(cell, Real)), 0)
+            raise DerandError(f"sample_weight is {cells[row]!r} in row {row}. {_A_WEIGHT}") from None
+    return _column("sample_weight", values, like).detach().double()
 
 
 def _column(name: str, values: Any, like: Tensor | None) -> Tensor:
@@ -82,6 +100,13 @@ def check_labels(labels: Labels, output: Output, references: Sequence[str]) -> N
     """Refuse values that counting would misread."""
     if not labels.y.isfinite().all():
         raise DerandError("y holds NaN or infinite values. Remove those rows.")
+    if labels.weight is not None and len(
+        wrong := (~labels.weight.isfinite() | (labels.weight < 0)).nonzero()
+    ):
+        row = int(wrong[0])
+        raise DerandError(
+            f"sample_weight is {labels.weight[row]:g} in row {row} (counted from 0). {_A_WEIGHT}"
+        )
     for name, values in labels.attributes.items():
         if values.is_floating_point() and not (values.frac() == 0).all():
             raise DerandError(f"{name} must hold whole numbers. Number its values from 0.")

@@ -2,25 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from derand_torch.errors import DerandError
+from derand_torch.arguments import checked
 from derand_torch.rates.basic import fpr, positive_rate, share, tpr
 from derand_torch.rates.expressions import Constraint, Rate, Sum, Value, gap
 
 
-def _checked(slack: float) -> float:
-    if isinstance(slack, str) or not isinstance(slack, int | float) or not slack >= 0:
-        raise DerandError(f"The slack is the largest gap allowed, a number of 0 or more, not {slack!r}.")
-    return slack
-
-
 def demographic_parity(slack: float = 0.02, by: str = "group") -> list[Constraint]:
     """Any two groups' positive rates are within `slack`."""
-    return [gap(positive_rate(), by) <= _checked(slack)]
+    return [gap(positive_rate(), by) <= checked("slack", slack)]
 
 
 def equal_opportunity(slack: float = 0.02, by: str = "group") -> list[Constraint]:
     """Any two groups' true-positive rates are within `slack`."""
-    return [gap(tpr(), by) <= _checked(slack)]
+    return [gap(tpr(), by) <= checked("slack", slack)]
 
 
 def equalized_odds(slack: float = 0.02, by: str = "group") -> list[Constraint]:
@@ -43,7 +37,7 @@ def roc_matching(
         constraints += [
             abs(fpr(head=everyone) - target) <= tolerance,
             abs(fpr(head=theirs, group=protected) - target) <= tolerance,
-            abs(tpr(head=everyone) - tpr(head=theirs, group=protected)) <= _checked(slack),
+            abs(tpr(head=everyone) - tpr(head=theirs, group=protected)) <= checked("slack", slack),
         ]
     return constraints, Sum(tuple((1 / len(targets), tpr(head=head)) for head in range(len(targets))))
 
@@ -51,7 +45,7 @@ def roc_matching(
 def histogram_matching(protected: Value, slack: float, bins: int) -> list[Constraint]:
     """In each of `bins` equal bins of [0, 1], the group's share is within `slack` of the population's."""
     edges = [(index / bins, (index + 1) / bins) for index in range(bins)]
-    return [abs(share(*ends, group=protected) - share(*ends)) <= _checked(slack) for ends in edges]
+    return [abs(share(*ends, group=protected) - share(*ends)) <= checked("slack", slack) for ends in edges]
 
 
 PRESETS: dict[str, Callable[..., list[Constraint]]] = {

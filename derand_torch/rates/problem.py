@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError, DerandWarning
@@ -20,7 +20,10 @@ from derand_torch.rates.parser import parse_constraints, parse_objective
 MAX_CONSTRAINTS = 2_000
 
 Constraints = Constraint | str | Iterable["Constraints"]
-Loss = Callable[[Tensor, Labels, Tensor | None], Tensor]
+# Given a call's scores, labels and own loss, it returns the loss, or None for the plain one.
+Interceptor = Callable[[Tensor, Labels, Tensor | None], Tensor | None]
+
+_interceptors: "WeakKeyDictionary[Problem, Interceptor | None]" = WeakKeyDictionary()
 
 
 class Problem:
@@ -61,9 +64,6 @@ class Problem:
         if isinstance(objective, ClassMean) and not self.maximize:
             raise DerandError(f"{objective} is a mean of accuracies, so it can only be maximised.")
         self.levels = {column: _names(column, names) for column, names in (levels or {}).items()}
-        # The Lagrangian callback sets these: the loss under its multipliers, and a reader of batches.
-        self._loss: Loss | None = None
-        self._reader: Callable[[Tensor, Labels], None] | None = None
 
     def __call__(
         self,
@@ -73,6 +73,7 @@ class Problem:
         *,
         loss: Tensor | None = None,
         key: Tensor | None = None,
+        sample_weight: Tensor | None = None,
         **columns: Tensor,
     ) -> Tensor:
         """The loss to descend, for the module's raw `scores` `[rows]` or `[rows, classes]`.
@@ -82,41 +83,59 @@ class Problem:
         Args:
             loss: Your own loss, to be descended in place of the objective's surrogate.
             key: Integer ids for `Hashing` to hash in place of the inputs.
+            sample_weight: How much each row counts in every rate. Weigh your own `loss` by it too.
             columns: Further integer columns that the rates name.
         """
-        labels = Labels.of(y, group, key, **columns)
+        labels = Labels.of(y, group, key, sample_weight, **columns)
         scores = score_matrix(scores, len(labels))
-        if self._reader is not None:
-            self._reader(scores, labels)
-        if self._loss is not None and torch.is_grad_enabled():
-            return self._loss(scores, labels, loss)
+        interceptor = _interceptors.get(self)
+        if interceptor and (steered := interceptor(scores, labels, loss)) is not None:
+            return steered
         if scores.requires_grad and self.constraints:
             message = "The constraints have no effect until Lagrangian() is among the Trainer's callbacks."
             warnings.warn(message, DerandWarning, stacklevel=2)
-        return surrogates.plain(self._output(scores.shape[1]), scores, labels.y) if loss is None else loss
+        return surrogates.plain(output_of(self, scores.shape[1]), scores, labels) if loss is None else loss
 
     def __repr__(self) -> str:
         goal = f"{'maximize' if self.maximize else 'minimize'} {self.objective}"
         return "; ".join([goal, *map(str, self.constraints)])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loss": None, "_reader": None}
 
-    def _leaves(self) -> list[Basic]:
-        return [rate for part in self._expressions() for rate in part.leaves()]
+def intercept(problem: Problem, interceptor: Interceptor | None) -> Interceptor | None:
+    """Have `interceptor` answer the problem's calls, and return the one that did so until now.
 
-    def _expressions(self) -> list[Rate]:
-        return [self.objective, *(constraint.excess for constraint in self.constraints)]
+    It is kept outside the problem, which stays a plain value that can be copied and saved.
+    """
+    earlier = _interceptors.get(problem)
+    _interceptors[problem] = interceptor
+    return earlier
 
-    def _output(self, width: int) -> Output:
-        """What `width` scores a row mean, going by the rates."""
-        rates = self._leaves()
-        if any(rate.definition.regression for rate in rates):
-            if width != 1 or not all(rate.definition.regression for rate in rates):
-                raise DerandError("Regression takes one score a row, and only squared_error() and share().")
-            return Output("regression")
-        has_heads = any(rate.head is not None for rate in rates)
-        return Output("binary" if has_heads or width == 1 else "multiclass", width)
+
+def expressions_of(problem: Problem) -> list[Rate]:
+    """The objective, and by how much each constraint is exceeded."""
+    return [problem.objective, *(constraint.excess for constraint in problem.constraints)]
+
+
+def rates_of(problem: Problem) -> list[Basic]:
+    """The basic rates as they are written, so a gap's rate without its groups."""
+    return [rate for expression in expressions_of(problem) for rate in expression.leaves()]
+
+
+def is_regression(problem: Problem) -> bool:
+    return any(rate.definition.regression for rate in rates_of(problem))
+
+
+def has_heads(problem: Problem) -> bool:
+    return any(rate.head is not None for rate in rates_of(problem))
+
+
+def output_of(problem: Problem, width: int) -> Output:
+    """What `width` scores a row mean, going by the rates."""
+    if is_regression(problem):
+        if width != 1 or not all(rate.definition.regression for rate in rates_of(problem)):
+            raise DerandError("Regression takes one score a row, and only squared_error() and share().")
+        return Output("regression")
+    return Output("binary" if has_heads(problem) or width == 1 else "multiclass", width)
 
 
 def columns_of(problem: Problem) -> tuple[list[str], list[str], list[str]]:
@@ -130,10 +149,10 @@ def columns_of(problem: Problem) -> tuple[list[str], list[str], list[str]]:
         elif isinstance(rate, Sum):
             yield from (column for _, term in rate.terms for column in gaps(term))
 
-    rates = problem._leaves()
+    rates = rates_of(problem)
     return (
         sorted({column for rate in rates for column, _ in rate.where}),
-        sorted({column for part in problem._expressions() for column in gaps(part)}),
+        sorted({column for part in expressions_of(problem) for column in gaps(part)}),
         sorted({rate.reference for rate in rates if rate.reference is not None}),
     )
 

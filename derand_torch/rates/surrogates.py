@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from derand_torch.kernels.output import Output
+from derand_torch.rates.labels import Labels
 
 _EDGE_WIDTH = 0.02  # of the sigmoid that stands for a bin's edge, on the scale of 0 to 1
 _SHARPNESS = 4.0  # of the softmax that stands for deciding a class
@@ -17,13 +18,23 @@ def _full_precision(scores: Tensor) -> Tensor:
     return scores if scores.dtype == torch.float64 else scores.float()
 
 
-def plain(output: Output, scores: Tensor, y: Tensor) -> Tensor:
+def weighted(costs: Tensor, labels: Labels) -> Tensor:
+    """`costs` `[rows, ...]` times the rows' weights, scaled to a mean of one to keep the loss's size."""
+    if labels.weight is None:
+        return costs
+    relative = labels.weight / labels.weight.mean().clamp(min=1e-300)
+    return costs * relative.to(costs.dtype)[:, None]
+
+
+def plain(output: Output, scores: Tensor, labels: Labels) -> Tensor:
     """The usual loss, for when no multipliers apply."""
     scores = _full_precision(scores)
     if output.kind == "multiclass":
-        return F.cross_entropy(scores, y.long())
-    target = y.to(scores.dtype)[:, None].expand_as(scores)
-    return (F.mse_loss if output.kind == "regression" else F.binary_cross_entropy_with_logits)(scores, target)
+        losses = F.cross_entropy(scores, labels.y.long(), reduction="none")[:, None]
+    else:
+        loss = F.mse_loss if output.kind == "regression" else F.binary_cross_entropy_with_logits
+        losses = loss(scores, labels.y.to(scores.dtype)[:, None].expand_as(scores), reduction="none")
+    return weighted(losses, labels).mean()
 
 
 def logistic(output: Output, scores: Tensor, costs: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import derand_torch.kernels.deterministic  # noqa: F401  (registers every part's tag)
 from derand_torch.errors import DerandError
-from derand_torch.kernels.members import NetworkBank
+from derand_torch.kernels.network_bank import NetworkBank
 from derand_torch.kernels.saved_module import SavedModule
 from derand_torch.saving import networks
 

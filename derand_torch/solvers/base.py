@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from derand_torch.rates import surrogates
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.mixing import best_mixture
@@ -91,7 +92,7 @@ def constants(compiled: CompiledProblem, labels: Labels) -> tuple[Tensor, Tensor
     """Offsets and terms of the members that give every row the same answer. They meet any parity."""
     output = compiled.output
     if output.kind == "regression":
-        offsets = labels.y.double().mean().view(1, 1).cpu()
+        offsets = surrogates.weighted(labels.y.double()[:, None], labels).mean().view(1, 1).cpu()
     elif output.kind == "multiclass":
         offsets = torch.eye(output.width)
     else:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
+from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants
@@ -47,7 +48,7 @@ class ColumnGeneration(Solver):
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
         table = self._costs if own_loss is None else self._limit_costs
-        costs = table.index_select(0, self.compiled.cells(labels))
+        costs = surrogates.weighted(table.index_select(0, self.compiled.cells(labels)), labels)
         output = self.compiled.output
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
@@ -55,7 +56,7 @@ class ColumnGeneration(Solver):
             # Costs flatten log loss's target, and unlike two classes there is no threshold search to mend it.
             surrogate = surrogates.expected_cost(scores, costs)
             if own_loss is None:
-                own_loss = _PLAIN_SHARE * surrogates.plain(output, scores, labels.y)
+                own_loss = _PLAIN_SHARE * surrogates.plain(output, scores, labels)
         else:
             surrogate = surrogates.logistic(output, scores, costs)
         return surrogate if own_loss is None else surrogate + self._own_share * own_loss
@@ -68,7 +69,7 @@ class ColumnGeneration(Solver):
             costs = price(compiled, self.multipliers, self.row_counts)
             cuts = (Cuts(head, self._cell, compiled.cells.count, self.labels.weight) for head in scores.T)
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
-            table = torch.stack([*accepted, self.row_counts[:, -1]], dim=1)
+            table = torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
             snapshots.add(step, -torch.stack(edges)[None], compiled.terms(table)[None])
         if len(self.multipliers) > 1:
             mixture = mix(snapshots.terms, compiled.goal, compiled.limits, penalty=PENALTY)
@@ -103,7 +104,7 @@ class ColumnGeneration(Solver):
 
     def _row_costs(self, multipliers: Tensor) -> tuple[Tensor, float]:
         costs = price(self.compiled, multipliers, self.row_counts)
-        rows = self.row_counts[:, -1]
+        rows = self.row_counts[:, ROWS]
         if self.compiled.output.kind == "multiclass":
             costs = costs - costs.amax(1, keepdim=True)
         return costs, (costs.abs().sum(1) @ rows / rows.sum()).item()
@@ -114,4 +115,4 @@ def price(compiled: CompiledProblem, multipliers: Tensor, row_counts: Tensor) ->
     terms = 2 * len(compiled.rates) + 1
     of_goal, of_limits = multipliers.split([len(compiled.goal), len(compiled.limits)])
     weights = compiled.goal.combine(of_goal, terms) + compiled.limits.combine(of_limits, terms)
-    return compiled.costs(weights, row_counts)[:, :-1]
+    return compiled.costs(weights, row_counts)[:, :ROWS]

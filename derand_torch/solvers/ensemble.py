@@ -20,6 +20,11 @@ class Pool:
     terms: Tensor
     trained: Tensor
 
+    @staticmethod
+    def of(members: Members, terms: Tensor) -> "Pool":
+        """Of members that all count as trained."""
+        return Pool(members, terms, torch.ones(len(terms), dtype=torch.bool))
+
 
 @dataclass(frozen=True)
 class Ensemble:
@@ -44,6 +49,18 @@ class Ensemble:
     def expected(self, per_member: Tensor) -> Tensor:
         """The exact expectation of a quantity `[members, ...]`, such as a table of counts."""
         return torch.tensordot(self.weights.to(per_member), per_member, dims=1)
+
+    def pool_weights(self) -> Tensor:
+        """A weight for every member of the pool."""
+        assert self.pool is not None and self.chosen is not None
+        return self.weights.new_zeros(len(self.pool.terms)).index_copy(0, self.chosen, self.weights)
+
+    def to_cpu(self) -> "Ensemble":
+        """Moves the members in place, as `nn.Module.cpu` does."""
+        self.members.cpu()
+        if self.pool is not None:
+            self.pool.members.cpu()
+        return self
 
     def training_terms(self) -> Tensor:
         assert self.pool is not None

@@ -52,13 +52,13 @@ class FrankWolfe(Solver):
         return math.inf  # the members are built once, from the trained network
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
-        return surrogates.plain(self.compiled.output, scores, labels.y) if own_loss is None else own_loss
+        return surrogates.plain(self.compiled.output, scores, labels) if own_loss is None else own_loss
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         """Each round adds argmax_k p_k(x)·gradient_k / prior_k, which is an offset to the logits."""
         compiled = self.compiled
         classes = self.compiled.class_rates
-        rows = compiled.counts(self.row_counts)[1][classes]
+        rows = compiled.counts(self.row_counts).below[classes]
         accuracy = torch.full_like(rows, 1 / len(rows))
         snapshots.keep({step})
         for round_ in range(1, MEMBERS + 1):

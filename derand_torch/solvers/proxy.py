@@ -9,6 +9,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
+from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Solver
@@ -59,21 +60,23 @@ class ProxyLagrangian(Solver):
         if scores.requires_grad:
             self._seen += self.compiled.table(output.decide(scores.detach()[:, None]), labels)[0]
         first = 0 if own_loss is None else 1
-        weighted = (self.multipliers[first:, None, None] * self._costs[first:, :, :-1]).float()
+        prices = (self.multipliers[first:, None, None] * self._costs[first:, :, :ROWS]).float()
+
+        def of_rows(of_cells: Tensor) -> Tensor:
+            return surrogates.weighted(of_cells.index_select(0, cell), labels)
+
         if output.kind == "regression":
-            surrogate = surrogates.soft_bins(scores, labels.y, weighted.sum(0)[cell], self.edges)
+            surrogate = surrogates.soft_bins(scores, labels.y, of_rows(prices.sum(0)), self.edges)
         else:
-            costs = weighted.clamp(min=0).sum(0)
-            gains = -weighted.clamp(max=0).sum(0)
-            surrogate = surrogates.hinge(
-                output, scores, costs.index_select(0, cell), gains.index_select(0, cell)
-            )
+            costs = of_rows(prices.clamp(min=0).sum(0))
+            gains = of_rows(-prices.clamp(max=0).sum(0))
+            surrogate = surrogates.hinge(output, scores, costs, gains)
         return surrogate if own_loss is None else surrogate + self.multipliers[0].float() * own_loss
 
     def step(self, total: Callable[[Tensor], Tensor]) -> None:
         seen = total(self._seen)
         self._seen = torch.zeros_like(self._seen)
-        violations = (self._costs[1:] * seen).sum((1, 2)) / seen[:, -1].sum().clamp(min=1)
+        violations = (self._costs[1:] * seen).sum((1, 2)) / seen[:, ROWS].sum().clamp(min=1e-300)
         self._set(ascend(self._log_matrix, self.multipliers, violations, self.step_size))
 
     def state_dict(self) -> dict[str, Any]:

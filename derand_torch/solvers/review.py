@@ -1,11 +1,11 @@
 """What a user should hear about a trained ensemble."""
 
 import torch
+from torch import Tensor
 
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import constants
-from derand_torch.solvers.ensemble import Ensemble
 
 
 def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
@@ -15,10 +15,9 @@ def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     return [f"{compiled.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
 
 
-def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> list[str]:
-    assert ensemble.pool is not None
-    pool = ensemble.pool
-    terms = ensemble.training_terms()
+def review(pool: Tensor, weights: Tensor, compiled: CompiledProblem, labels: Labels) -> list[str]:
+    """Doubts about the mixture, by `weights`, of the members whose terms are `pool`."""
+    terms = weights @ pool
     figures = compiled.figures(terms)
     if at_fault := unmet(compiled, figures):
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
@@ -31,17 +30,16 @@ def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> lis
     rivals = (compiled.violation(constant_terms) <= 0) | (compiled.output.kind == "regression")
     losses = torch.where(rivals, compiled.loss(constant_terms), torch.inf)
     constant = losses.min().item()
-    best = compiled.loss(pool.terms).min().item()
+    best = compiled.loss(pool).min().item()
     gain = constant - compiled.loss(terms).item()
-    if (
-        len(compiled.limits)
-        and losses.isfinite().any()
-        and gain <= max(0.1 * (constant - best), 0.02 * abs(constant))
-    ):
+    # Where a constant is the best model without constraints, as for tpr(), its lead is no gain to be had.
+    within_reach = constant - best if best < compiled.loss(constant_terms).min() else 0.0
+    negligible = max(0.1 * within_reach, 0.02 * abs(constant))
+    if len(compiled.limits) and losses.isfinite().any() and gain <= negligible:
         value = compiled.figures(constant_terms[losses.argmin()]).objective
         return [
             f"The model is hardly better than a constant answer: {compiled.problem.objective} is "
-            f"{figures.objective:.4g} on the training rows, and the constant's is {value:.4g}. "
+            f"{figures.objective:.4g} on the training rows, and the constant's is {value:z.4g}. "
             "Loosen the constraints, merge small groups, or add features."
         ]
     return []

@@ -1,11 +1,12 @@
 """Rows held in memory, on which members are measured and strategies are fitted."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
 from derand_torch.rates.compiled import CompiledProblem
@@ -19,10 +20,14 @@ Batch = tuple[Inputs, Labels]
 
 @dataclass(frozen=True)
 class Rows:
-    """`blocks` are consecutive runs of rows. There are several where rows differ in shape, as tokens do."""
+    """`blocks` are consecutive runs of rows. There are several where rows differ in shape, as tokens do.
+
+    Rows that are a sample have weights that make up for the rest.
+    """
 
     blocks: list[Inputs]
     labels: Labels
+    is_sample: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,7 +48,7 @@ class Rows:
             return self
         stride = -(-len(self) // most)
         batches = [(inputs[::stride], labels[::stride]) for inputs, labels in self]
-        return Rows([inputs for inputs, _ in batches], Labels.join([labels for _, labels in batches]))
+        return Rows([inputs for inputs, _ in batches], Labels.join([labels for _, labels in batches]), True)
 
     def features(self, width: int) -> Tensor:
         """The inputs as one finite matrix `[rows, width]`."""
@@ -52,8 +57,12 @@ class Rows:
     def widest(self) -> Inputs:
         return max(self.blocks, key=lambda inputs: inputs[:1].features().shape[1])
 
-    def decisions(self, model: Callable[..., Tensor]) -> Tensor:
-        return self.each(lambda inputs, labels: model(*inputs.args, **inputs.kwargs, key=labels.key))
+    def decisions(self, model: Deterministic) -> Tensor:
+        return self.each(lambda inputs, labels: model.decisions(inputs, labels.key))
+
+    def scored(self, members: Members) -> "Rows":
+        """With the scores that the members share, so that their scorer need not run again."""
+        return replace(self, blocks=[members.scored(inputs) for inputs in self.blocks])
 
 
 def count_members(members: Members, compiled: CompiledProblem, batches: Iterable[Batch]) -> Tensor:
@@ -67,10 +76,9 @@ def count_members(members: Members, compiled: CompiledProblem, batches: Iterable
     return total.cpu()
 
 
-def count_model(model: Callable[..., Tensor], compiled: CompiledProblem, rows: Rows) -> Tensor:
+def count_model(model: Deterministic, compiled: CompiledProblem, rows: Rows) -> Tensor:
     """A deterministic model's table of counts: `[cells, events + 1]`, on the CPU."""
     tables = (
-        compiled.table(model(*inputs.args, **inputs.kwargs, key=labels.key)[:, None], labels)[0]
-        for inputs, labels in rows
+        compiled.table(model.decisions(inputs, labels.key)[:, None], labels)[0] for inputs, labels in rows
     )
     return torch.stack(list(tables)).sum(0).cpu()

@@ -12,7 +12,7 @@ from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy, generator, weights_of
 from derand_torch.strategies.cancelling import cancelling_choices
-from derand_torch.strategies.clustering import Space, fit_clusters
+from derand_torch.strategies.clustering import fit_clusters
 from derand_torch.strategies.repair import repaired
 
 
@@ -33,7 +33,7 @@ class Balanced(Strategy):
         compiled = data.require_compiled(self.name)
         rows = data.rows
         weights = weights_of(ensemble)
-        space = Space(ensemble.members.grid, rows)
+        space = data.space(ensemble.members)
         clusters = fit_clusters(self.clustering, space, self.clusters, generator(self.seed, "clusters"))
         terms = _terms_by_cluster(ensemble, compiled, rows, clusters)
         member = _assign(compiled, terms, ensemble.weights, self.strict).to(weights.device)

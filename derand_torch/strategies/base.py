@@ -1,7 +1,7 @@
 """What a strategy is, and what it may look at."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import ClassVar
 from zlib import crc32
@@ -9,26 +9,35 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
+from derand_torch.arguments import RANGES, optional
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
 from derand_torch.kernels.members import Members
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
-
-MAX_CLUSTERS = 2**16
+from derand_torch.strategies.clustering import Space
 
 
 @dataclass
 class FitData:
-    """The training rows, the problem on them if there is one, and a way to get the validation rows.
+    """What a strategy may look at. Test rows are never here.
 
-    Test rows are never here.
+    Attributes:
+        rows: Those on which the constraints are measured.
+        compiled: The problem on them, if there is one.
+        cluster_rows: Those that clusters are fitted to, where they are not `rows`.
+        most_draws: How often a strict strategy may draw, where the door has a limit of its own.
     """
 
     rows: Rows
     compiled: CompiledProblem | None = None
     get_validation: Callable[[], Rows] | None = None
+    cluster_rows: Rows | None = None
+    most_draws: int | None = None
+
+    def space(self, members: Members) -> Space:
+        return Space(members.grid, self.cluster_rows or self.rows)
 
     def require_compiled(self, user: str) -> CompiledProblem:
         if self.compiled is None:
@@ -49,16 +58,10 @@ class Strategy:
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for setting, low, high in (
-            ("seed", -(2**31), 2**32),
-            ("clusters", 1, MAX_CLUSTERS),
-            ("seeds", 1, 10_000),
-        ):
-            value = getattr(self, setting, None)
-            if value is not None and not (isinstance(value, int) and low <= value <= high):
-                raise DerandError(
-                    f"{self.name}'s {setting} must be a whole number from {low} to {high:,}, not {value!r}."
-                )
+        for setting in fields(self):
+            if setting.name in RANGES:
+                value = optional(f"{self.name}.{setting.name}", getattr(self, setting.name))
+                object.__setattr__(self, setting.name, value)
 
     def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
         raise NotImplementedError

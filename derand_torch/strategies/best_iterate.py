@@ -25,7 +25,7 @@ def pool_of(ensemble: Ensemble, data: FitData, user: str) -> Pool:
         return ensemble.pool
     compiled = data.require_compiled(user)
     terms = compiled.terms(count_members(ensemble.members, compiled, data.rows))
-    return Pool(ensemble.members, terms, torch.ones(len(terms), dtype=torch.bool))
+    return Pool.of(ensemble.members, terms)
 
 
 @dataclass(frozen=True, kw_only=True)

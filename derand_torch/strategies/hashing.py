@@ -3,9 +3,8 @@ from dataclasses import dataclass
 import torch
 
 from derand_torch.kernels.clusters import Clusters, Key, WholeRow
-from derand_torch.kernels.deterministic import ByMember, ByProbability
+from derand_torch.kernels.members import Members
 from derand_torch.kernels.selectors import Hashed
-from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.strategies.base import generator
 from derand_torch.strategies.clustering import Space, fit_clusters
 from derand_torch.strategies.randomized import Family, Randomized
@@ -34,5 +33,5 @@ class Hashing(Randomized):
             fit_clusters(self.clustering, space, self.clusters, generator(self.seed, "clusters"))
         )
 
-    def module(self, ensemble: Ensemble) -> type[ByMember]:
-        return ByProbability if ensemble.members.output.is_one_label else ByMember
+    def by_probability(self, members: Members) -> bool:
+        return members.output.is_one_label

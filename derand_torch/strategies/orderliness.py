@@ -45,7 +45,7 @@ class Neighbours:
 
     def orderliness(self, model: Deterministic) -> Orderliness:
         def traced(inputs: Inputs, labels: Labels) -> Tensor:
-            decision, member, *_ = model.explain(*inputs.args, **inputs.kwargs, key=labels.key)
+            decision, member, *_ = model.explanation(inputs, labels.key)
             return torch.cat([member[:, None], decision.view(len(member), -1)], dim=1)
 
         values = self.rows.each(traced)

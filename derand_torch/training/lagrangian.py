@@ -1,34 +1,28 @@
 """The callback that trains under the constraints and ends with the stochastic ensemble."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import lightning as L
-import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.arguments import checked, optional
+from derand_torch.errors import DerandError, nearest
+from derand_torch.fitting import pipeline, processes
+from derand_torch.fitting.descent import SOLVERS, Descent
+from derand_torch.fitting.history import History
 from derand_torch.fitting.sampling import MAX_ROWS, gather
-from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.solvers.base import Snapshots, Solver
-from derand_torch.solvers.column_generation import ColumnGeneration
+from derand_torch.rates.problem import intercept, is_regression
+from derand_torch.solvers.base import Solver
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.frank_wolfe import FrankWolfe
-from derand_torch.solvers.proxy import ProxyLagrangian
-from derand_torch.solvers.review import review
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
-from derand_torch.training import processes
-from derand_torch.training.candidates import Candidates
 from derand_torch.training.passes import require_validation, training_pass, validation_pass
-from derand_torch.training.recording import Recorder, find_problem
+from derand_torch.training.recording import Recorder, find_problem, on_device
+from derand_torch.training.searching import Searching
 
-SOLVERS = {"lp": ColumnGeneration, "proxy": ProxyLagrangian, "frank_wolfe": FrankWolfe}
-
-_LOGGED_MULTIPLIERS = 50
-_STATE_FORMAT = 1
+Pass = Callable[[L.Trainer], Iterable[Any]]
 
 
 class Lagrangian(L.Callback):
@@ -62,144 +56,138 @@ class Lagrangian(L.Callback):
     ) -> None:
         if solver is not None and solver not in SOLVERS:
             raise DerandError(f"There is no solver {solver!r}. {nearest(solver, SOLVERS)}")
-        for name, count in (("every", every), ("max_snapshots", max_snapshots), ("max_rows", max_rows)):
-            if count is not None and not (isinstance(count, int) and count > 0):
-                raise DerandError(f"{name} must be a whole number above 0, not {count!r}.")
-        for name, number, end in (("step_size", step_size, math.inf), ("confidence", confidence, 1)):
-            if number is not None and not (isinstance(number, int | float) and 0 < number < end):
-                raise DerandError(f"{name} must be a number above 0 and below {end}, not {number!r}.")
         self._solver_name = solver
-        self._every = every
-        self._step_size = step_size
-        self._confidence = confidence
-        self._max_snapshots = max_snapshots
-        self._max_rows = max_rows
+        self._every = optional("every", every)
+        self._step_size = optional("step_size", step_size)
+        self._confidence = optional("confidence", confidence)
+        self._max_snapshots = optional("max_snapshots", max_snapshots)
+        self._max_rows = checked("max_rows", max_rows)
         self.ensemble: Ensemble | None = None
-        self.history: list[dict[str, float]] = []
+        self._history = History()
         self._restored: dict[str, Any] | None = None
-        self._solver: Solver | None = None
+        self._descent: Descent | None = None
+        self._step = 0
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        return self._history.points
 
     @property
     def multipliers(self) -> Tensor:
-        if self._solver is None:
-            return torch.zeros(0, dtype=torch.float64)
-        compiled = self._compiled
-        of_limits = self._solver.multipliers[len(compiled.goal) :].cpu()
-        return of_limits.new_zeros(len(compiled.problem.constraints)).index_add_(0, compiled.owner, of_limits)
+        return self._history.multipliers if self._descent is None else self._descent.multipliers
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        if hasattr(trainer.strategy.launcher, "update_main_process_results"):  # only spawn and fork have it
             raise DerandError(
                 "Spawned and forked processes cannot hand their models back. Use Trainer(strategy='ddp')."
             )
         find_problem(pl_module)
         if self._confidence is not None:
             require_validation(trainer)
-        self.ensemble = self._solver = None
+        self.ensemble = None
+        self._descent = None
         if trainer.ckpt_path is None:
             self._restored = None  # left by validate() or test()
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        problem = find_problem(pl_module)
-        self._recorder = recorder = Recorder(trainer, pl_module, problem)
-        rows = self._gather(training_pass)
-        self._compiled = compiled = CompiledProblem.of(problem, recorder.network.width, rows.labels)
-        self._data = FitData(rows, compiled, lambda: self._gather(validation_pass))
-        name = self._solver_name or ("lp" if len(compiled.goal) else "frank_wolfe")
-        self._solver = solver = SOLVERS[name](compiled, rows.labels, self._step_size)
-        self._candidates = Candidates(
-            recorder.network, solver, rows, lambda: recorder.batches(training_pass), self._max_snapshots
-        )
-        self._interval = self._every or _interval(trainer, solver)
-        self._step = trainer.global_step
-        self.history = []
-        if self._restored is not None:
-            self._restore(solver, self._restored)
-        problem._loss = solver.loss
+        self._history = History()
+        if isinstance(pl_module, Searching):
+            self._search(trainer, pl_module)
+        else:
+            self._start_descent(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
-        previous = self._step
-        self._step = trainer.global_step
-        if self._step == previous or self._solver is None:
+        if self._descent is None or trainer.global_step == self._step:
             return  # gradients are still being accumulated
-        self._solver.step(processes.total)
-        if self._step // self._interval > previous // self._interval:
-            self._snapshot(trainer)
+        is_due = trainer.global_step // self._interval > self._step // self._interval
+        self._step = trainer.global_step
+        self._descent.solver.step(processes.total)
+        if is_due:
+            _log(trainer, self._descent.snapshot(self._step))
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Runs once, from whichever of the two callbacks comes first."""
+        if self.ensemble is None and self._descent is None:
+            self.on_train_start(trainer, pl_module)  # resumed from the last step, with nothing left to train
         if self.ensemble is not None:
             return
-        if self._solver is None:  # resumed from the last step, so that Lightning had nothing left to train
-            self.on_train_start(trainer, pl_module)
-        assert self._solver is not None
-        self._compiled.problem._loss = None
+        descent = self._descent
+        assert descent is not None
+        intercept(descent.problem, None)
         if not self.history or self.history[-1]["step"] != self._step:
-            self._snapshot(trainer)
-        pool = self._candidates.pool(recount_all=self._confidence is not None)
-        if self._confidence is None:
-            self.ensemble = Ensemble.of(pool, self._solver.weigh(pool.terms))
-        else:
-            from derand_torch.guarantees.confidence import tighten
-
-            self.ensemble = tighten(pool, self._compiled, self._data.validation, self._confidence)
-        for message in review(self.ensemble, self._compiled, self._data.rows.labels):
-            warnings.warn(message, DerandWarning, stacklevel=1)
+            _log(trainer, descent.snapshot(self._step))
+        pool = descent.candidates.pool(recount_all=self._confidence is not None)
+        self.ensemble = pipeline.weigh(pool, self._data, self._confidence, descent.solver.weigh)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self._restored is not None:
+        if self._restored is not None or isinstance(pl_module, Searching):
             self.on_train_end(trainer, pl_module)
 
     def on_exception(
         self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException
     ) -> None:
-        if self._solver is not None:
-            self._compiled.problem._loss = None
+        if self._descent is not None:
+            intercept(self._descent.problem, None)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._solver is None:
-            return self._restored or {}
-        snapshots = self._candidates.snapshots
-        return {
-            "format": _STATE_FORMAT,
-            "problem": str(self._compiled.problem),
-            "solver": self._solver.state_dict(),
-            "snapshots": vars(snapshots) | {"networks": dict(snapshots.networks)},
-            "history": list(self.history),
-        }
+        return (self._restored or {}) if self._descent is None else self._descent.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict or None
 
-    def _restore(self, solver: Solver, state: dict[str, Any]) -> None:
-        if state["format"] > _STATE_FORMAT:
-            raise DerandError("The checkpoint was written by a newer derand_torch. Upgrade to resume it.")
-        same_solver = state["solver"].keys() == solver.state_dict().keys()
-        same_rates = state["snapshots"]["terms"].shape[1] == self._candidates.snapshots.terms.shape[1]
-        if not (same_solver and same_rates and state["problem"] == str(self._compiled.problem)):
-            raise DerandError(
-                f"The checkpoint belongs to another solver, problem ({state['problem']}) or set of groups. "
-                "Resume with the same ones, or load only the module's weights."
+    def _start_descent(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        problem = find_problem(module)
+        recorder = Recorder(trainer, module, problem)
+
+        def read(one_pass: Pass) -> Rows:
+            return processes.pooled(
+                gather(recorder.batches(one_pass), self._max_rows, not is_regression(problem))
             )
-        solver.load_state_dict(state["solver"])
-        self._candidates.snapshots = Snapshots(**state["snapshots"])
-        self.history = list(state["history"])
-        self._restored = None
 
-    def _gather(self, one_pass: Callable[[L.Trainer], Iterable[Any]]) -> Rows:
-        regression = any(rate.definition.regression for rate in self._recorder.problem._leaves())
-        return processes.pooled(gather(self._recorder.batches(one_pass), self._max_rows, not regression))
+        rows = read(training_pass)
+        self._data = pipeline.prepare(problem, recorder.network.width, rows, lambda: read(validation_pass))
+        self._descent = Descent(
+            recorder.network,
+            self._data,
+            self._history,
+            all_rows=lambda: recorder.batches(training_pass),
+            solver=self._solver_name,
+            step_size=self._step_size,
+            max_snapshots=self._max_snapshots,
+        )
+        self._interval = self._every or _interval(trainer, self._descent.solver)
+        self._step = trainer.global_step
+        if self._restored is not None:
+            self._descent.restore(self._restored, is_finished=0 <= trainer.max_steps <= trainer.global_step)
+            self._restored = None
+        intercept(problem, self._descent.loss)
 
-    def _snapshot(self, trainer: L.Trainer) -> None:
-        figures = self._compiled.figures(self._candidates.take(self._step))
-        multipliers = self.multipliers[:_LOGGED_MULTIPLIERS].tolist()
-        metrics = {"snapshot/objective": figures.objective, "snapshot/violation": figures.violation}
-        metrics |= {f"multiplier/{index}": value for index, value in enumerate(multipliers)}
-        self.history.append({"step": self._step} | metrics)
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=self._step)
+    def _search(self, trainer: L.Trainer, module: Searching) -> None:
+        def read(one_pass: Pass) -> Rows:
+            batches = (module.rows_in(on_device(trainer, batch)) for batch in one_pass(trainer))
+            return gather(batches, module.max_rows, not is_regression(module.problem))
+
+        data = pipeline.prepare(
+            module.problem, module.outputs, read(training_pass), lambda: read(validation_pass)
+        )
+        pool, self._data, multipliers = module.search(data)
+        for step, (terms, own) in enumerate(zip(pool.terms, multipliers, strict=True), 1):
+            _log(trainer, self._history.add(step, self._data.require_compiled("A search"), terms, own))
+        self.ensemble = pipeline.weigh(pool, self._data, self._confidence)
+
+
+def outcome_of(lagrangian: Lagrangian) -> tuple[Ensemble, FitData]:
+    """What a finished training hands to the strategies."""
+    assert lagrangian.ensemble is not None
+    return lagrangian.ensemble, lagrangian._data
+
+
+def _log(trainer: L.Trainer, point: dict[str, float]) -> None:
+    metrics = {name: value for name, value in point.items() if name != "step"}
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, step=int(point["step"]))
 
 
 def _interval(trainer: L.Trainer, solver: Solver) -> float:

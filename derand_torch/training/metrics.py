@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from derand_torch.rates.cells import column
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.events import edges_of, events_of
 from derand_torch.rates.labels import Labels, check_labels, score_matrix
-from derand_torch.rates.problem import Problem, columns_of
+from derand_torch.rates.problem import Problem, columns_of, output_of
 
 _ENOUGH_ROWS = 32  # to tell probabilities from raw scores by their range
 
@@ -49,15 +50,18 @@ class _Counts(Metric):
         columns.pop("loss", None)
         labels = Labels.of(y, group, **columns)
         scores = score_matrix(scores, len(labels)).detach()
-        output = self._problem._output(scores.shape[1])
-        labels = Labels(labels.y, {name: column(labels, name) for name in self._columns})
+        output = output_of(self._problem, scores.shape[1])
+        labels = replace(labels, attributes={name: column(labels, name) for name in self._columns})
         check_labels(labels, output, self._references)
         _check_scores(scores, output)
         events = events_of(output, self._edges, output.decide(scores[:, None]), labels.y)[:, 0]
         ones = torch.ones_like(events[:, 0])
         label = 0 * ones if output.kind == "regression" else labels.y
         kinds = [each.double() for each in (label, *labels.attributes.values())]
-        lines = torch.column_stack([*kinds, events, ones])
+        counts = torch.column_stack([events, ones])
+        lines = torch.column_stack(
+            [*kinds, counts if labels.weight is None else counts * labels.weight[:, None]]
+        )
         if self.lines and self.lines[0].shape[1] != lines.shape[1]:
             raise DerandError("The number of scores a row has changed. Call reset() between models.")
         lines = torch.cat([*(earlier.to(lines) for earlier in self.lines), lines])
@@ -87,7 +91,7 @@ class _Counts(Metric):
         """Built again only when the groups change."""
         key = width, [labels.attributes[name].unique().tolist() for name in self._compared]
         if self._compiled is None or self._compiled[0] != key:
-            self._compiled = key, CompiledProblem(self._problem, self._problem._output(width), labels)
+            self._compiled = key, CompiledProblem(self._problem, output_of(self._problem, width), labels)
         return self._compiled[1]
 
 

@@ -1,4 +1,7 @@
-"""Ready-made Lightning modules for tables of numbers. Batches are `(x, y, group)`; `group` may be a dict."""
+"""Ready-made Lightning modules for tables of numbers.
+
+Batches are `(x, y, group)` or `(x, y, group, key)`. `group` may be a dict of columns, and "sample_weight".
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +12,8 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from derand_torch.errors import DerandError
-from derand_torch.rates.problem import Problem
+from derand_torch.arguments import checked
+from derand_torch.rates.problem import Problem, has_heads
 
 _RIDGE = 1e-2  # of the mean variance: rare features are not blown up to full size
 
@@ -62,13 +65,10 @@ class _Scorer(L.LightningModule):
 
     def __init__(self, network: nn.Module, problem: Problem, lr: float, l2: float, agile: bool) -> None:
         super().__init__()
-        for name, value in (("lr", lr), ("l2", l2)):
-            if not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise DerandError(f"The model's {name} must be a number of 0 or more, not {value!r}.")
         self.network = network
         self.problem = problem
-        self.lr = lr
-        self.l2 = l2
+        self.lr = checked("lr", lr)
+        self.l2 = checked("l2", l2)
         self.agile = agile
         self._layers = [part for part in network.modules() if isinstance(part, nn.Linear | WhitenedLinear)]
 
@@ -105,7 +105,7 @@ class Linear(_Scorer):
         l2: float | None = None,
         agile: bool = True,
     ) -> None:
-        network = WhitenedLinear(x, outputs, shared=_has_heads(problem))
+        network = WhitenedLinear(x, outputs, shared=has_heads(problem))
         super().__init__(network, problem, lr, 1 / len(x) if l2 is None else l2, agile)
 
 
@@ -127,7 +127,3 @@ class MLP(_Scorer):
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         network = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
         super().__init__(network, problem, lr, 10 / len(x) if l2 is None else l2, agile)
-
-
-def _has_heads(problem: Problem) -> bool:
-    return any(rate.head is not None for rate in problem._leaves())

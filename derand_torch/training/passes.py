@@ -44,7 +44,7 @@ def require_validation(trainer: L.Trainer) -> None:
 
 
 def _validation_source(trainer: L.Trainer) -> Any:
-    """Lightning opens the loader only for a module that has a `validation_step`."""
+    """Lightning shows the loader in public only to a module that has a `validation_step`."""
     return trainer.fit_loop.epoch_loop.val_loop._data_source
 
 
@@ -90,11 +90,11 @@ def _row_numbers(loader: Any, trainer: L.Trainer) -> Sequence[int] | None:
     first, stride = (
         (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
     )
-    if loader is not trainer.train_dataloader and trainer._accelerator_connector.use_distributed_sampler:
-        # Lightning may not have opened it.
+    if isinstance(getattr(trainer.train_dataloader, "sampler", None), DistributedSampler) and stride == 1:
+        # A validation loader that Lightning has not opened is shared out as the training loader is.
         first = trainer.global_rank
         stride = trainer.world_size
-    if isinstance(sampler, DistributedSampler):  # Lightning wraps any sampler but the two plainest
+    if isinstance(sampler, DistributedSampler):  # Lightning wraps most samplers, and has no public way back
         sampler = getattr(sampler.dataset, "_sampler", sampler)
     if type(sampler) is SubsetRandomSampler:
         return sorted(map(int, sampler.indices))[first::stride]

@@ -10,16 +10,17 @@ from typing import Any, NoReturn
 
 import lightning as L
 import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from derand_torch.errors import DerandError
+from derand_torch.fitting.network import Network, check_raw
+from derand_torch.fitting.watching import Call, replaced, same_values, watching
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Problem
+from derand_torch.rates.problem import Problem, intercept, output_of
 from derand_torch.solvers.rows import Batch
-from derand_torch.training.network import Network, check_raw
-from derand_torch.training.watching import Call, replaced, same_values, watching
 
 
 class _Reached(BaseException):
@@ -53,10 +54,7 @@ class Recorder:
         device = self.module.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _evaluating(self.module):
             for index, batch in enumerate(one_pass(self.trainer)):
-                batch = self.module._on_before_batch_transfer(
-                    self.trainer.precision_plugin.convert_input(batch)
-                )
-                batch = self.trainer.strategy.batch_to_device(batch, device)
+                batch = on_device(self.trainer, batch)
                 yield self._record(index, batch) if hasattr(self, "network") else self._learn(index, batch)
 
     def _learn(self, index: int, batch: Any) -> Batch:
@@ -66,7 +64,7 @@ class Recorder:
             self._run(index, batch, {})  # a module that still holds part of a graph cannot be copied
         self.network = Network(self.module, calls, scores, labels.y)
         inputs = self._inputs([call for call in calls if call.path == self.network.path], scores)
-        check_raw(lambda: self.network.scores(inputs[:64]), self.problem._output(self.network.width))
+        check_raw(lambda: self.network.scores(inputs[:64]), output_of(self.problem, self.network.width))
         return inputs.map(Tensor.detach), labels
 
     def _record(self, index: int, batch: Any) -> Batch:
@@ -85,7 +83,7 @@ class Recorder:
     ) -> tuple[list[Call], Tensor, Labels]:
         with (
             replaced(self.module, "log", lambda *args, **kwargs: None),
-            replaced(self.problem, "_reader", _stop),
+            _stopping_at(self.problem),
             watching(watched) as calls,
             self.trainer.precision_plugin.train_step_context(),
         ):
@@ -97,8 +95,25 @@ class Recorder:
         raise DerandError("training_step never called the problem. Return self.problem(self(x), y, group).")
 
 
-def _stop(scores: Tensor, labels: Labels) -> NoReturn:
-    raise _Reached(scores, labels)
+def on_device(trainer: L.Trainer, batch: Any) -> Any:
+    """A batch as `training_step` gets it."""
+    hooks = getattr(trainer, "datamodule", None)
+    if hooks is None or not is_overridden("on_before_batch_transfer", hooks):
+        hooks = trainer.lightning_module
+    batch = hooks.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    return trainer.strategy.batch_to_device(batch, trainer.lightning_module.device)
+
+
+@contextmanager
+def _stopping_at(problem: Problem) -> Iterator[None]:
+    def stop(scores: Tensor, labels: Labels, own_loss: Tensor | None) -> NoReturn:
+        raise _Reached(scores, labels)
+
+    earlier = intercept(problem, stop)
+    try:
+        yield
+    finally:
+        intercept(problem, earlier)
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def drift_and_order(dataset: Dataset, seed: int) -> tuple[dict[str, list[float]]
     lagrangian, _ = fit(ROC.problem(dataset), dataset.splits["train"], outputs=8, steps=360)
     ensemble, compiled, random = (
         lagrangian.ensemble,
-        lagrangian._compiled,
+        lagrangian._data.compiled,
         torch.Generator().manual_seed(seed),
     )
     models: dict[str, Any] = {name: each.fit(ensemble, lagrangian._data) for name, each in strategies.items()}
@@ -68,7 +68,7 @@ def drift_and_order(dataset: Dataset, seed: int) -> tuple[dict[str, list[float]]
 def auto_on_parity(dataset: Dataset, task: str, seed: int) -> tuple[float, float]:
     """`auto`'s train violation, and its test error less the stochastic model's."""
     lagrangian, post = fit(dr.Problem(PRESETS[task]()), dataset.splits["train"], dr.Auto(seed=seed))
-    ensemble, compiled = lagrangian.ensemble, lagrangian._compiled
+    ensemble, compiled = lagrangian.ensemble, lagrangian._data.compiled
     train, test = (rows_of(dataset.splits[split]) for split in ("train", "test"))
     on_train, on_test = (
         compiled.terms(count_model(post.models["auto"], compiled, rows)) for rows in (train, test)

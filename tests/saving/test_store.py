@@ -60,7 +60,7 @@ def test_an_error_leaves_the_earlier_folder_and_nothing_else(tmp_path):
         (store.DESCRIPTION, lambda data: data[: len(data) // 2], "truncated"),
         (store.DESCRIPTION, lambda data: b"[]", "altered"),
         (store.DESCRIPTION, lambda data: data.replace(b"binary", b"regression"), "checksum"),
-        (store.DESCRIPTION, lambda data: data.replace(b'version": 1', b'version": 2'), "newer.*Upgrade"),
+        (store.DESCRIPTION, lambda data: data.replace(b'version": 1', b'version": 99'), "newer.*Upgrade"),
     ],
 )
 def test_changed_files_are_refused(build, tmp_path, name, change, message):

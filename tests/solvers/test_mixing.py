@@ -6,11 +6,11 @@ import torch
 from scipy.optimize import linprog
 
 import derand_torch as dr
+from derand_torch.fitting.thresholds import search_thresholds
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import best_mixture
-from derand_torch.solvers.thresholds import search_thresholds
 
 
 def random_members(seed, groups, members, rows=1500):
@@ -89,7 +89,7 @@ def test_the_threshold_search_matches_trying_every_pair():
     scores = (torch.randint(8, (400,), generator=random) + 2 * group).double()
     labels = Labels.of((scores + 3 * torch.randn(400, generator=random) > 5).long(), group)
     compiled = CompiledProblem.of(dr.Problem(dr.demographic_parity(0.01)), 1, labels)
-    _, terms = search_thresholds(compiled, scores, group, 2, labels)
+    terms = search_thresholds(compiled, scores, group, 2, labels).terms
     pairs = torch.tensor(list(itertools.product(range(-1, 10), repeat=2))) + 0.5
     every = (scores[:, None] > pairs.T[group]).long()
     found = compiled.figures(best_mixture(compiled, terms) @ terms)

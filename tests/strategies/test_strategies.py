@@ -166,7 +166,7 @@ def test_no_centre_is_a_training_row():
     ("make", "message"),
     [
         (lambda: dr.VarBin(clusters=0), "clusters must be a whole number"),
-        (lambda: dr.Hashing(keep=2), "keep is a share"),
+        (lambda: dr.Hashing(keep=2), "keep must be a number above 0"),
         (lambda: build(dr.Balanced(clustering="kmean")), "Did you mean 'kmeans'"),
         (lambda: build(dr.Hashing(seeds=4)), "needs validation rows"),
         (lambda: dr.Derandomize(dr.Balanced()).fit(MEMBERS, WEIGHTS, X), "needs the labels"),

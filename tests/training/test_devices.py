@@ -7,10 +7,11 @@ from torch.utils._pytree import tree_leaves
 from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, mlp, train
 
 import derand_torch as dr
+from derand_torch.fitting import processes
+from derand_torch.fitting.descent import SOLVERS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.training import processes
-from derand_torch.training.lagrangian import SOLVERS
+from derand_torch.rates.problem import intercept
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TASKS = {
@@ -42,7 +43,7 @@ def test_a_step_makes_no_cpu_tensor_and_reads_no_value(task, name, own_loss):
     vars(solver).update(
         {k: v.to("meta") for k, v in vars(solver).items() if torch.is_tensor(v)}, device="meta"
     )
-    problem._loss = solver.loss
+    intercept(problem, solver.loss)
     scores, y, group = (
         torch.zeros(600, width, device="meta", requires_grad=True),
         y.to("meta"),

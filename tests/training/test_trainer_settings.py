@@ -12,7 +12,7 @@ from torch import nn
 from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, loader, mlp, train
 
 import derand_torch as dr
-from derand_torch.training import candidates
+from derand_torch.fitting import candidates
 
 SOLVERS = pytest.mark.parametrize("solver", ["lp", "proxy"])
 

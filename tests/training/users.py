@@ -78,7 +78,7 @@ def spread(values, group):
 
 
 def reported(lagrangian):
-    return lagrangian._compiled.figures(lagrangian.ensemble.training_terms())
+    return lagrangian._data.compiled.figures(lagrangian.ensemble.training_terms())
 
 
 def assert_fair_and_useful(lagrangian, p=None, y=Y, group=GROUP):

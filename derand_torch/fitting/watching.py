@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.members import Entry
+from derand_torch.kernels.network_bank import Entry
 
 
 class Call(NamedTuple):

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.kernels.members import LinearBank, Members, Zero
+from derand_torch.fitting import processes
+from derand_torch.fitting.network import Network
+from derand_torch.kernels.banks import LinearBank, Zero
+from derand_torch.kernels.members import Members
 from derand_torch.solvers.base import CONSTANT, Solver
 from derand_torch.solvers.ensemble import Pool
 from derand_torch.solvers.rows import Batch, Rows, count_members
-from derand_torch.training import processes
-from derand_torch.training.network import Network
 
 _SNAPSHOT_BYTES = 2**28
 _FEWEST_SNAPSHOTS = 4
@@ -112,7 +113,7 @@ class Candidates:
         return Members.of(networks, output, inputs, source, offsets, path=network.path, entry=network.entry)
 
     def _count(self, members: Members) -> Tensor:
-        if self.rows.labels.weight is None:
+        if not self.rows.is_sample:
             return self.compiled.terms(processes.first(count_members(members, self.compiled, self.rows)))
         table = count_members(members, self.compiled, self.all_rows())
         return self.compiled.terms(processes.total(table.to(self.rows.labels.y.device)).cpu())

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from derand_torch.errors import DerandError
+from derand_torch.fitting.watching import Call, same_values
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.members import Entry, scores_of
+from derand_torch.kernels.network_bank import Entry, scores_of
 from derand_torch.kernels.output import Output
-from derand_torch.training.watching import Call, same_values
 
 _REARRANGES = re.compile("View|Reshape|Squeeze|Unsqueeze|Select|Slice|ToCopy|Clone|Alias")
 _NOT_RAW = (

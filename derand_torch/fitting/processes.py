@@ -37,6 +37,7 @@ def pooled(rows: Rows) -> Rows:
     device = rows.labels.y.device
     shares: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shares, [(x.map(_own_copy), labels.map(_own_copy)) for x, labels in rows])
+    is_sample = bool(total(torch.tensor(float(rows.is_sample), device=device)))
     weighted = any(labels.weight is not None for share in shares for _, labels in share)
 
     def batches() -> Iterator[Batch]:
@@ -45,7 +46,7 @@ def pooled(rows: Rows) -> Rows:
                 labels = replace(labels, weight=torch.ones(len(labels), dtype=torch.float64))
             yield inputs.map(lambda x: x.to(device)), labels.map(lambda x: x.to(device))
 
-    return merge(batches())
+    return replace(merge(batches()), is_sample=is_sample)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -1,0 +1,115 @@
+"""Measures models on each split. The stochastic model's figures are exact expectations."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from derand_torch.guarantees.certificate import Certificate, certify
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.rates.compiled import CompiledProblem, Figures
+from derand_torch.solvers.ensemble import Ensemble, Pool
+from derand_torch.solvers.mixing import best_mixture
+from derand_torch.solvers.rows import Rows, count_members, count_model
+from derand_torch.strategies.best_iterate import best_index
+from derand_torch.strategies.orderliness import Neighbours
+
+Models = Mapping[str, Deterministic]
+Splits = Mapping[str, Rows]  # "train", "test", and "val" if there is one
+Tables = dict[tuple[str, str], Tensor]  # counts, by method and split
+OwnFigures = Callable[[CompiledProblem, Figures], dict[str, float]]
+
+_FRONTIER_COLUMNS = ["slack", "split", "objective", "violation", "disparity", "members"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    tables: Tables
+    results: pd.DataFrame  # a row for each method and split
+    certificate: Certificate
+
+
+def measure(
+    compiled: CompiledProblem,
+    splits: Splits,
+    ensemble: Ensemble,
+    unconstrained: Deterministic,
+    models: Models,
+    *,
+    own_figures: OwnFigures,
+    validation_is_fresh: bool,
+) -> Evidence:
+    """`validation_is_fresh` says that no setting was chosen on the validation rows."""
+    tables = {("unconstrained", name): count_model(unconstrained, compiled, splits[name]) for name in splits}
+    for split, rows in splits.items():
+        tables["stochastic", split] = ensemble.expected(count_members(ensemble.members, compiled, rows))
+    for method, model in models.items():
+        tables |= {(method, split): count_model(model, compiled, rows) for split, rows in splits.items()}
+    neighbours = Neighbours(splits["test"], ensemble.members.grid.width)
+    results = _results(compiled, tables, {"unconstrained": unconstrained, **models}, neighbours, own_figures)
+    certificate = certify(
+        compiled,
+        dict(models),
+        splits["test"],
+        ensemble=ensemble,
+        validation=splits.get("val") if validation_is_fresh else None,
+        tables={method: tables[method, "test"] for method in models},
+    )
+    return Evidence(tables, results, certificate)
+
+
+def frontier(by_slack: Mapping[float, CompiledProblem], splits: Splits, pool: Pool) -> pd.DataFrame:
+    """The best mixture of one pool at each slack, chosen on the training rows."""
+    if not by_slack:
+        return pd.DataFrame(columns=_FRONTIER_COLUMNS)
+    any_slack = next(iter(by_slack.values()))
+    absent = any_slack.values(pool.terms).isnan().all(0)
+    weights = torch.stack([best_mixture(each.leaving_out(absent), pool.terms) for each in by_slack.values()])
+    used = weights.amax(0).nonzero()[:, 0]
+    members = pool.members.subset(used)
+    terms = {
+        split: any_slack.terms(count_members(members, any_slack, rows)) for split, rows in splits.items()
+    }
+    records = []
+    for (slack, compiled), mixture in zip(by_slack.items(), weights[:, used], strict=True):
+        size = int((mixture > 0).sum())
+        for split in splits:
+            figures = compiled.figures(mixture @ terms[split])
+            records.append((slack, split, figures.objective, figures.violation, figures.disparity, size))
+    return pd.DataFrame(records, columns=_FRONTIER_COLUMNS)
+
+
+def best_ensemble(ensembles: Sequence[Ensemble], compiled: CompiledProblem, rows: Rows) -> int:
+    """The one that ranks best on both the objective and the violation."""
+    tables = [each.expected(count_members(each.members, compiled, rows)) for each in ensembles]
+    terms = compiled.terms(torch.stack(tables))
+    return best_index(compiled.loss(terms), compiled.violation(terms))
+
+
+def _results(
+    compiled: CompiledProblem, tables: Tables, models: Models, neighbours: Neighbours, own_figures: OwnFigures
+) -> pd.DataFrame:
+    """Orderliness is measured on the test rows only."""
+    figures = {key: compiled.figures(compiled.terms(table)) for key, table in tables.items()}
+    constrained = torch.isin(torch.arange(len(compiled.rates)), compiled.limits.index)
+    records = []
+    for (method, split), own in figures.items():
+        reference = figures["stochastic", split]
+        drifts = (own.rates - reference.rates)[constrained].abs().nan_to_num(0.0).tolist()
+        measured = split == "test" and method in models
+        orderliness, agreement = neighbours.orderliness(models[method]) if measured else (math.nan, math.nan)
+        record = {
+            "method": method,
+            "split": split,
+            "objective": own.objective,
+            "violation": own.violation,
+            "disparity": own.disparity,
+            "drift": max([*drifts, abs(own.objective - reference.objective)]),
+            "orderliness": orderliness,
+            "agreement": agreement,
+        }
+        records.append(record | own_figures(compiled, own))
+    return pd.DataFrame(records)

@@ -1,0 +1,44 @@
+"""Judges many selectors for one ensemble, at little cost for each."""
+
+import torch
+
+from derand_torch.kernels.deterministic import ByMember
+from derand_torch.kernels.selectors import Selector
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.solvers.rows import Rows
+
+
+class Trial:
+    """Selectors of `model`'s family on some rows. Votes and clusters are computed once.
+
+    Only the rows on which the members disagree depend on the selector, so the others are counted once too.
+    """
+
+    def __init__(self, model: ByMember, compiled: CompiledProblem, rows: Rows) -> None:
+        self._model = model
+        self._compiled = compiled
+        self._contested = []
+        members = model.members
+        settled = []
+        for inputs, labels in rows:
+            votes = members(members.project(inputs))
+            contested = members.contested(votes)
+            settled.append(compiled.table(votes[~contested, :1], labels[~contested])[0])
+            if contested.any():
+                batch = members.project(inputs[contested], labels[contested].key, model.selector)
+                self._contested.append((batch, votes[contested], labels[contested]))
+        self._settled = torch.stack(settled).sum(0)
+
+    @property
+    def contested_rows(self) -> int:
+        return sum(len(labels) for _, _, labels in self._contested)
+
+    def table(self, selector: Selector) -> torch.Tensor:
+        table = self._settled
+        for batch, votes, labels in self._contested:
+            _, position = selector(batch)
+            table = table + self._compiled.table(self._model.choose(votes, position)[:, None], labels)[0]
+        return table
+
+    def violation(self, selector: Selector) -> float:
+        return self._compiled.violation(self._compiled.terms(self.table(selector))).item()
