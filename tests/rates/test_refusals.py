@@ -52,7 +52,9 @@ CASES = {
     "name only 0 to 1": lambda: compiled(dr.equalized_odds(), levels={"group": ["a", "b"]}, **many(3)),
     "levels name 3 classes": lambda: compiled(levels={"label": ["a", "b", "c"]}),
     "holds only one": lambda: compiled(dr.equalized_odds(), group=0 * GROUP),
-    r"fpr\(group=1\) is undefined.*no negative": lambda: compiled(dr.equalized_odds(), y=Y | GROUP),
+    r"fpr\(group=1\) is undefined.*no negative": lambda: compiled("fpr(group=1) <= 0.1").fitted_to(
+        Labels.of(Y | GROUP, GROUP)
+    ),
     "must name one": lambda: compiled("tpr() >= 0.5", width=3),
     "needs a head=": lambda: compiled("tpr(head=0) >= 0.5", width=2),
     "Regression takes": lambda: compiled("share(0, 0.5) <= 0.5", "tpr() >= 0.5"),
