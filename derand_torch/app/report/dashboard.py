@@ -14,10 +14,13 @@ DEFAULT_PORT = 5000
 _VIEW = "derand"
 _SAVED_VIEW = "mlflow.sharedViewState."
 _FIRST = ("test/objective", "test/violation")
-_METRICS = (*_FIRST, "train/violation")  # columns are sorted by name, so test/drift would come before them
+_METRICS = (*_FIRST, "train/violation")
+_MORE = ("test/drift", "test/orderliness")  # not for sweeps: columns are sorted, and these would come first
 
 
-def _view(name: str, settings: Sequence[str], search: str = "", created_at: int = 0) -> str:
+def _view(
+    name: str, metrics: Sequence[str], settings: Sequence[str], search: str = "", created_at: int = 0
+) -> str:
     """A view as the dashboard saves one. It adds a chart for each other metric, after these."""
     section = {"uuid": "results", "name": "Results", "display": True, "isReordered": True}
     charts = [
@@ -27,7 +30,7 @@ def _view(name: str, settings: Sequence[str], search: str = "", created_at: int 
     state = {
         "searchFilter": search,
         "selectedColumns": [
-            *(f"metrics.`{key}`" for key in _METRICS),
+            *(f"metrics.`{key}`" for key in metrics),
             *(f"params.`{key}`" for key in settings),
         ],
         "compareRunSections": [section],
@@ -40,7 +43,7 @@ def _view(name: str, settings: Sequence[str], search: str = "", created_at: int 
 VIEW_TAG = _SAVED_VIEW + _VIEW
 EXPERIMENT_TAGS = {
     "mlflow.experimentKind": "custom_model_development",
-    VIEW_TAG: _view("Results", ["strategy", "seed"]),
+    VIEW_TAG: _view("Results", _METRICS + _MORE, ["strategy", "seed"]),
 }
 
 
@@ -51,6 +54,7 @@ def results_page(experiment_id: str, view: str = _VIEW) -> str:
 def save_sweep_page(client: "MlflowClient", experiment_id: str, sweep: str, settings: Sequence[str]) -> str:
     """Save a view of one sweep, and return its page. A filter in the link would void the view's columns."""
     key = re.sub(r"\W", "-", f"sweep-{sweep}", flags=re.ASCII)
-    view = _view(f"Sweep {sweep}", [*settings, "seed"], f"tags.sweep = '{sweep}'", int(time.time() * 1000))
+    search = f"tags.sweep = '{sweep}'"
+    view = _view(f"Sweep {sweep}", _METRICS, [*settings, "seed"], search, int(time.time() * 1000))
     client.set_experiment_tag(experiment_id, _SAVED_VIEW + key, view)
     return results_page(experiment_id, key)
