@@ -50,6 +50,7 @@ def values(argument, *others):
         ("dataset.positive=>50K", ">50K"),
         ("dataset.positive=>50,000", ">50,000"),
         ("dataset.positive=[>50K, >50K.]", [">50K", ">50K."]),
+        ("dataset.missing=[null,NaN,-999,n/a]", ["null", "NaN", "-999", "n/a"]),
         ("dataset.path=2024.10", "2024.10"),
         ("dataset.target=inf", "inf"),
         ("dataset.target=cost ${k}", "cost ${k}"),
@@ -66,6 +67,9 @@ def values(argument, *others):
         ("dataset.sheet=2024_01", "2024_01"),
         ("dataset.separator=;", ";"),
         ("dataset.separator=,", ","),
+        ("dataset.types={zip:category}", {"zip": "category"}),
+        ("dataset.types={zip code:category,01:date}", {"zip code": "category", "01": "date"}),
+        ("dataset.types={Größe (m): number, 'a:b':date}", {"Größe (m)": "number", "a:b": "date"}),
         ("+seed=1_0", 10),
     ],
 )

@@ -249,6 +249,12 @@ def test_the_advice_on_a_missed_constraint_works(derand, table):
     assert derand(*command, re.search(r"Try (\S+),", out)[1], "overwrite=true")[0] == 0
 
 
+def test_a_run_needs_no_validation_rows(derand, table, project):
+    code, out, _ = derand("train", *table, *QUICK, "strategy=draw", "dataset.split=[0.8,0,0.2]", "out=run")
+    assert code == 0 and "train / test" in out
+    assert "<th>val</th>" not in (project / "run" / "report.html").read_text(encoding="utf-8")
+
+
 def test_odd_names_in_an_odd_folder_on_an_old_terminal(table, project, monkeypatch):
     (folder := project / "My%20Project é").mkdir()
     shutil.copytree("mlruns", folder / "mlruns")
