@@ -9,14 +9,13 @@ from pathlib import Path
 
 from derand_torch.app import run_folder
 from derand_torch.app.console import say, show_dataset, show_outcome
-from derand_torch.app.evaluation import outcome_of
-from derand_torch.app.outcome import Outcome
+from derand_torch.app.outcome import Outcome, outcome_of
 from derand_torch.app.run_files import config_text, planned_files, write_files
-from derand_torch.app.settings import OUTPUTS, Config, build_strategies
+from derand_torch.app.settings import OUTPUTS, Config, build_strategies, leads
 from derand_torch.app.setup import Setup
 from derand_torch.app.tracking import Run
 from derand_torch.app.tracking_uri import tracking_uri
-from derand_torch.app.training import Fitted, fit, leads
+from derand_torch.app.training import Fitted, fit
 from derand_torch.atomic import scratch_in
 from derand_torch.errors import DerandError, DerandWarning, nearest
 
