@@ -51,10 +51,13 @@ def decimal_marks(texts: pa.Array) -> set[str]:
     """The decimal marks that the texts of one column cannot be read without."""
     point, comma = readings(texts)
     alone = {".": np.isnan(comma) & ~np.isnan(point), ",": np.isnan(point) & ~np.isnan(comma)}
-    marks = {mark for mark, where in alone.items() if where.any()}
-    if marks or not (np.abs(point[point == comma]) >= 100).any():
-        return marks
-    # Whoever writes 750 without decimals does not pad 1.25 to 1.250, so that mark parts thousands.
+    return {mark for mark, where in alone.items() if where.any()}
+
+
+def marks_by_padding(texts: pa.Array) -> set[str]:
+    """Whoever writes 750 and 800 without decimals does not pad 1.25 to 1.250: that mark parts thousands."""
+    if len(texts.filter(matches(texts, r"\D*[1-9]\d\d\D*")).unique()) < 2:
+        return set()
     return {mark for mark, other in _OTHER_MARK.items() if matches(texts, rf".*[{other}]\d\d0\D*").any()}
 
 

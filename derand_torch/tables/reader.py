@@ -154,8 +154,9 @@ def _row_tables(
     header, start = find_header(path, head, options.header_row, expected, headerless)
     width = len(header)
     body = _even_rows(path, chain(head[start:], rows), header, start, padded)
-    while batch := list(islice(body, max(1, CHUNK_CELLS // width))):
-        cells = pc.utf8_trim_whitespace(pa.array(list(chain.from_iterable(batch)), pa.large_string()))
+    # Flat, since a list of rows would keep the garbage collector busy.
+    while batch := list(chain.from_iterable(islice(body, max(1, CHUNK_CELLS // width)))):
+        cells = pc.utf8_trim_whitespace(pa.array(batch, pa.large_string()))
         yield pa.table([cells.take(np.arange(index, len(cells), width)) for index in range(width)], header)
 
 

@@ -11,7 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError
-from derand_torch.tables.numerals import COMMA_CURRENCY, decimal_marks, plain_number, plainly, readings
+from derand_torch.tables.numerals import (
+    COMMA_CURRENCY,
+    decimal_marks,
+    marks_by_padding,
+    plain_number,
+    plainly,
+    readings,
+)
 from derand_torch.tables.options import option, setting
 from derand_torch.tables.spelling import spelling_of
 from derand_torch.tables.text import (
@@ -104,7 +111,8 @@ def _marks(column: pd.Series, texts: pa.Array) -> set[str]:
     spelling = spelling_of(column)
     if spelling.stated.decimal:
         return {spelling.stated.decimal}
-    return decimal_marks(spelling.evidence(column.name, texts))
+    evidence = spelling.evidence(column.name, texts)
+    return decimal_marks(evidence) or (set() if spelling.usual_marks else marks_by_padding(evidence))
 
 
 def per_row(values: np.ndarray, codes: np.ndarray) -> Parsed:

@@ -190,12 +190,17 @@ def test_a_header_far_down_is_found_by_the_option_that_is_named(path, titles, se
         (["R$ 1.234,56", "-R$ 2,00"], [1234.56, -2]),
         (["1 200 kr", "kr. 1.234,-", "99,50 zł"], [1200, 1234, 99.5]),
         (["US$12", "₩1,200.5"], [12, 1200.5]),
-        (["750", "1.250", "12.345"], [750, 1250, 12345]),
+        (["750", "800", "1.250", "12.345"], [750, 800, 1250, 12345]),
     ],
 )
 def test_money_is_a_number(path, cells, numbers):
     path.write_text("a;b\n" + "".join(f"x;{cell}\n" for cell in cells), "utf-8")
     assert to_numbers(read_table(path).b).tolist() == numbers
+
+
+def test_a_point_among_commas_stays_decimal_beside_whole_numbers(path):
+    path.write_text("a,b\nx,750\nx,-999\nx,1.250\n")
+    assert to_numbers(read_table(path).b).tolist() == [750, -999, 1.25]
 
 
 @pytest.mark.parametrize("text", ["2024-03", "03/2024", "Mar 2024", "2024/03", "1-Mar-24", "March 1, 24"])
