@@ -13,7 +13,8 @@ from torch import Tensor
 
 from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.guarantees.certificate import Certificate, certify
+from derand_torch.guarantees.certificate import Certificate, certify_measured
+from derand_torch.guarantees.measured import Measured
 from derand_torch.guarantees.subgroups import Metric, Partition
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.compiled import CompiledProblem
@@ -21,7 +22,6 @@ from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, from_json, to_json
 from derand_torch.saving.chunks import encoded_chunks
 from derand_torch.saving.model import Model
-from derand_torch.solvers.rows import Rows
 from derand_torch.tables.dates import parse_dates
 from derand_torch.tables.options import ReadOptions
 from derand_torch.tables.text import find_columns
@@ -30,7 +30,6 @@ from derand_torch.tables.values import to_levels, to_numbers
 # A column of more numbers than that is cut into bands.
 _BANDS = 5
 _FEW_VALUES = 12
-_BLOCK = 2**16
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,7 @@ class Audited:
                 message = f"{unseen:,} rows have a {column} that training did not see. No gap covers them."
                 warnings.warn(message, DerandWarning, stacklevel=2)
         compiled = CompiledProblem(self._problem(), module.members.output, self.labels)
-        blocks = (slice(start, start + _BLOCK) for start in range(0, len(self.labels), _BLOCK))
-        table = torch.stack([compiled.table(self.decisions[b, None], self.labels[b])[0] for b in blocks]).sum(
-            0
-        )
-        rows = Rows([], self.labels)  # the decisions are counted, so the features need not be kept
-        return certify(
-            compiled, {name: module}, rows, confidence=confidence, rows_name="audit", tables={name: table}
-        )
+        return certify_measured(name, Measured(compiled, self.decisions, self.labels), confidence, "audit")
 
     def metrics(self, by_label: bool) -> list[Metric]:
         """With several heads, those of the first, which `derand predict` writes as the prediction."""

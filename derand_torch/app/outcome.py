@@ -1,6 +1,8 @@
 """Everything that a run has found, from which its files, its table and its report are made."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pandas as pd
 from torch import Tensor
@@ -8,9 +10,10 @@ from torch import Tensor
 from derand_torch.app.setup import Setup
 from derand_torch.app.training import Fitted
 from derand_torch.fitting.evidence import frontier, measure
-from derand_torch.guarantees.certificate import Certificate
+from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import Figures
+from derand_torch.saving.folder import DESCRIPTION
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
 
@@ -51,11 +54,20 @@ class Outcome(Setup):
     def direction(self) -> str:
         return f"{'higher' if self.compiled.problem.maximize else 'lower'} is better"
 
+    def saved_in(self, folder: Path) -> "Outcome":
+        """With a certificate that names the models which `folder` holds, each under its strategy's name."""
+        checksums = {name: checksum_of(folder / name) for name in self.models}
+        return replace(self, certificate=self.certificate.naming(checksums))
+
     def figures(self, method: str, split: str) -> Figures:
         return self.compiled.figures(self.compiled.terms(self.tables[method, split]))
 
     def unmet(self, method: str, split: str = "train") -> list[str]:
         return unmet(self.compiled, self.figures(method, split))
+
+
+def checksum_of(model: Path) -> str:
+    return json.loads((model / DESCRIPTION).read_bytes())["checksum"]
 
 
 def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Outcome:
@@ -69,6 +81,8 @@ def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Out
         own_figures=setup.task.own_figures,
         validation_is_fresh=not fitted.searched,
     )
+    data = Data(setup.dataset.name, setup.dataset.digest)
+    evidence = replace(evidence, certificate=replace(evidence.certificate, data=data))
     by_slack = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
     assert fitted.ensemble.pool is not None
     return Outcome(

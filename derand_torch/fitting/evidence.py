@@ -56,7 +56,6 @@ def measure(
         splits["test"],
         ensemble=ensemble,
         validation=splits.get("val") if validation_is_fresh else None,
-        tables={method: tables[method, "test"] for method in models},
     )
     return Evidence(tables, results, certificate)
 

@@ -1,29 +1,30 @@
 """What is guaranteed about each deterministic model of a run, and what is not."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
-
-from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.drift import Advice, Drift, Lottery
-from derand_torch.guarantees.intervals import Sample
+from derand_torch.guarantees.measured import Measured, is_loss
 from derand_torch.guarantees.occam import risk
 from derand_torch.guarantees.selection import Price, is_drawn, price
 from derand_torch.guarantees.verdicts import Assessment, Verdict, assess
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.rows import Rows, count_model
+from derand_torch.solvers.rows import Rows
 
 FORMAT = 1
 
 _ASSUMPTIONS = (
-    "The rows are independent draws from the population that the model will meet.",
+    "The rows are independent draws from the population that the model will meet. Where rows share a key, "
+    "it is the keys that are.",
     "Neither the model nor its settings were chosen by looking at these rows.",
-    "The confidence covers all constraints of one strategy at once. It does not cover picking the strategy "
-    "that looks best here, and the objective's interval is a separate statement.",
+    "The confidence covers one strategy's verdict, and its constraints' intervals all at once. Each proven "
+    "limit, and each other interval, is a separate statement. It does not cover picking the strategy that "
+    "looks best here.",
 )
 _OF_DRIFT = (
     "Drift bounds are exact for the rows that they were computed on, and estimates for the population."
@@ -31,7 +32,19 @@ _OF_DRIFT = (
 _OF_HAMMER = (
     "Occam's hammer assumes that the validation rows did not steer training, and that the seed is blind."
 )
-_OF_WEIGHTS = "Some rows are a weighted sample. Their intervals use its effective size, and are approximate."
+_OF_WEIGHTS = (
+    "No row or key in the population weighs much more than the heaviest here. With weights or repeated keys, "
+    "the bounds on shares of rows are approximations that simulation has checked."
+)
+_OF_RANGE = "In the population too, every target lies within the range of the training targets."
+
+
+@dataclass(frozen=True)
+class Data:
+    """Where the rows come from. `digest` changes if they do."""
+
+    name: str | None = None
+    digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,7 @@ class Hammer(Assessment):
 class Entry(Assessment):
     """One strategy's part of a certificate."""
 
+    checksum: str | None = None  # as in the saved model's model.json
     drift: Drift | None = None
     hammer: Hammer | None = None
     left_out: list[LeftOut] = field(default_factory=list)
@@ -68,6 +82,13 @@ class Certificate:
     strategies: dict[str, Entry]
     clusters: Advice | None
     left_out: list[LeftOut]
+    data: Data = Data()
+    date: str = field(default_factory=lambda: datetime.now(UTC).date().isoformat())
+
+    def naming(self, checksums: Mapping[str, str | None]) -> "Certificate":
+        """With the checksum of each strategy's saved model."""
+        entries = {name: replace(entry, checksum=checksums[name]) for name, entry in self.strategies.items()}
+        return replace(self, strategies=entries)
 
     def verdict(self, strategy: str) -> Verdict:
         """It fails if any constraint fails. It holds if all hold, as they do where there are none."""
@@ -87,7 +108,6 @@ def certify(
     ensemble: Ensemble | None = None,
     validation: Rows | None = None,
     tolerance: float = 0.01,
-    tables: dict[str, Tensor] | None = None,
 ) -> Certificate:
     """Certify `models` on `rows`, which nothing may have been chosen on.
 
@@ -95,37 +115,55 @@ def certify(
         ensemble: What the models were made from. Drift bounds and Occam's hammer need it.
         validation: The rows on which seeds or weights were chosen, for Occam's hammer.
         tolerance: The drift for which to suggest a number of clusters.
-        tables: The models' tables of counts on `rows`, where they have been counted already.
     """
     delta = risk(confidence)
     if not (isinstance(tolerance, int | float) and 0 < tolerance < 1):
         raise DerandError(f"The tolerance for drift must be above 0 and below 1, not {tolerance!r}.")
     if not len(rows):
         raise DerandError(f"There are no {rows_name} rows to certify on.")
-    sample = Sample.of(compiled, rows.labels)
     lottery = None if ensemble is None else Lottery(ensemble, compiled, rows)
     entries = {}
     for name, model in models.items():
-        table = tables[name] if tables and name in tables else count_model(model, compiled, rows)
-        drift, no_drift = lottery.drift(model, table, delta) if lottery else (None, None)
+        measured = Measured(compiled, rows.decisions(model), rows.labels)
+        drift, no_drift = lottery.drift(model, measured.table, delta) if lottery else (None, None)
         hammer, no_hammer = _hammer(model, compiled, ensemble, validation, confidence)
         reasons = {"upper bound on drift": no_drift, "Occam's hammer": no_hammer}
         left_out = [LeftOut(bound, reason) for bound, reason in reasons.items() if reason]
-        assessment = assess(sample, table, confidence, delta)
+        assessment = assess(measured, confidence, delta)
         entries[name] = Entry(**vars(assessment), drift=drift, hammer=hammer, left_out=left_out)
-    hammered = any(entry.hammer for entry in entries.values())
-    used = [rows, validation] if hammered and validation else [rows]
-    weighted = any(each.labels.weight is not None for each in used)
-    further = {_OF_DRIFT: lottery, _OF_HAMMER: hammered, _OF_WEIGHTS: weighted}
+    further = {_OF_DRIFT: lottery, _OF_HAMMER: any(entry.hammer for entry in entries.values())}
     return Certificate(
         confidence=confidence,
         rows_name=rows_name,
         rows=len(rows),
-        assumptions=[*_ASSUMPTIONS, *(text for text, applies in further.items() if applies)],
+        assumptions=[*_assumptions(measured), *(text for text, applies in further.items() if applies)],
         strategies=entries,
         clusters=lottery.advice(tolerance, delta) if lottery else None,
-        left_out=list(_left_out(sample, lottery)),
+        left_out=list(_left_out(measured, lottery)),
     )
+
+
+def certify_measured(name: str, measured: Measured, confidence: float, rows_name: str) -> Certificate:
+    """Of a model that is known only by its decisions."""
+    entry = Entry(**vars(assess(measured, confidence, risk(confidence))))
+    return Certificate(
+        confidence=confidence,
+        rows_name=rows_name,
+        rows=measured.rows,
+        assumptions=_assumptions(measured),
+        strategies={name: entry},
+        clusters=None,
+        left_out=list(_left_out(measured, None)),
+    )
+
+
+def _assumptions(measured: Measured) -> list[str]:
+    has_loss = any(map(is_loss, measured.compiled.rates))
+    further = {
+        _OF_WEIGHTS: measured.is_weighted or measured.has_repeats,
+        _OF_RANGE: has_loss and measured.bounded,
+    }
+    return [*_ASSUMPTIONS, *(text for text, applies in further.items() if applies)]
 
 
 def _hammer(
@@ -145,17 +183,19 @@ def _hammer(
             None,
             "The seeds' ensemble was weighed on the validation rows, so the candidates depend on them.",
         )
-    table = count_model(model, compiled, validation)
-    assessment = assess(Sample.of(compiled, validation.labels), table, confidence, paid.level)
+    measured = Measured(compiled, validation.decisions(model), validation.labels)
+    assessment = assess(measured, confidence, paid.level)
     return Hammer(**vars(assessment), rows=len(validation), price=paid), None
 
 
-def _left_out(sample: Sample, lottery: Lottery | None) -> Iterator[LeftOut]:
-    compiled = sample.compiled
+def _left_out(measured: Measured, lottery: Lottery | None) -> Iterator[LeftOut]:
+    compiled = measured.compiled
     definitions = {rate.definition.name: rate.definition for rate in compiled.rates}
     for name, definition in definitions.items():
-        if not (definition.binomial or definition.ratio or sample.bounded):
-            reason = "Hoeffding's inequality needs targets and predictions between 0 and 1."
+        if not (definition.binomial or definition.ratio or measured.bounded):
+            reason = (
+                "It needs every target and prediction to lie within the range of training, scaled to 0 to 1."
+            )
             yield LeftOut(f"upper end of {name}()", reason)
         if lottery and definition.ratio:
             yield LeftOut(f"drift bounds on {name}()", "Its denominator depends on the decisions.")

@@ -13,6 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from derand_torch.guarantees.selection import redrawn_level
+from derand_torch.guarantees.units import row_counts
 from derand_torch.guarantees.verdicts import known
 from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
 from derand_torch.kernels.hashing import RANGE, fingerprint
@@ -73,7 +74,7 @@ class Lottery:
         count = len(compiled.rates)
         events = self.rows.each(self._expected_events).cpu().numpy()
         weight = np.ones(len(events)) if labels.weight is None else labels.weight.cpu().numpy()
-        counts = _row_counts(compiled, compiled.cells(labels).cpu().numpy(), events)
+        counts = row_counts(compiled, labels, events)
         above = counts[:, :count]
         below = counts[:, count : 2 * count]
         totals = below.T @ weight
@@ -190,18 +191,3 @@ class Lottery:
 
         sums = self._sums(self.rows.each(identity), np.minimum(self.likeliest, 1 - self.likeliest))
         return np.where(self.covered, sums.max(0).toarray().ravel(), np.nan)
-
-
-def _row_counts(compiled: CompiledProblem, cell: np.ndarray, events: np.ndarray) -> sparse.csr_array:
-    """The `counts` of each row by itself, `[rows, 3 · rates]`, without a dense table for every row."""
-    matrix = compiled.matrix
-    width = compiled.events + 1
-    weights = sparse.csr_array(
-        (matrix.values().numpy(), tuple(matrix.indices().numpy())), tuple(matrix.shape)
-    )
-    columns = (cell[:, None] * width + np.arange(width)).ravel()
-    tables = sparse.csr_array(
-        (np.c_[events, np.ones(len(cell))].ravel(), columns, np.arange(len(cell) + 1) * width),
-        (len(cell), matrix.shape[1]),
-    )
-    return tables @ weights.T

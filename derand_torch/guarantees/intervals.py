@@ -73,16 +73,6 @@ def rates_in(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
     return forms.index[is_rate(compiled, forms)].unique()
 
 
-def form_ends(
-    compiled: CompiledProblem, forms: LinearForms, low: Tensor, high: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The least and the most that each form can be, with every rate inside its interval."""
-    varies = is_rate(compiled, forms)
-    index = forms.index * varies
-    corners = forms.weight * torch.where(varies, torch.stack([low, high])[:, index], 1.0)
-    return corners.amin(0).sum(1), corners.amax(0).sum(1)
-
-
 def per_constraint(compiled: CompiledProblem, values: Tensor) -> Tensor:
     """The largest of `values` `[..., stated forms]` within each constraint."""
     largest = values.new_full((*values.shape[:-1], len(compiled.problem.constraints)), -torch.inf)

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Literal
 
 import torch
-from torch import Tensor
 
-from derand_torch.guarantees.intervals import Sample, form_ends, is_rate, per_constraint, rates_in
+from derand_torch.guarantees.intervals import rates_in
+from derand_torch.guarantees.measured import Measured, is_loss
 from derand_torch.rates.class_means import MEANS, ClassMean
-from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.compiled import Figures
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
+from derand_torch.rates.linear_forms import LinearForms
 
 Verdict = Literal["holds", "fails", "not enough data"]
 
@@ -40,16 +42,32 @@ class Check(Interval):
     quantity: str
     relation: str
     limit: float
+    proven: float | None  # the tightest limit that would hold; None where the rows prove no limit
     verdict: Verdict
     confidence: float
     rows: int  # behind the constraint's rate that has the fewest
     rows_needed: int | None  # an estimate of all the rows that a verdict would take, if the value stayed
     rests_on: str
 
+    @property
+    def proven_limit(self) -> str:
+        """Such as "at most 0.0701". It is rounded outwards, so that it stays true."""
+        if self.proven is None:
+            return "no limit"
+        side, rounding = ("most", ROUND_CEILING) if self.relation == "<=" else ("least", ROUND_FLOOR)
+        return f"at {side} {float(Context(3, rounding).create_decimal(f'{self.proven:.12f}')):g}"
+
+    @property
+    def proof(self) -> str:
+        """Such as "at most 0.0701, with 95% confidence", or why nothing is proven."""
+        if self.proven is not None:
+            return f"{self.proven_limit}, with {100 * self.confidence:g}% confidence"
+        return f"not proven, as {'the squared error has no bound' if self.rows else 'a rate has no rows'}"
+
 
 @dataclass(frozen=True)
 class Assessment:
-    """The constraints' intervals hold all at once. The objective's is a statement of its own."""
+    """The constraints' intervals hold all at once. Each other interval, and each `proven`, stands alone."""
 
     verdict: Verdict
     constraints: list[Check]
@@ -61,71 +79,53 @@ def known(number: float) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def assess(sample: Sample, table: Tensor, confidence: float, level: float) -> Assessment:
-    """`level` is shared equally by the rates. It is 1 − `confidence`, less the price of any selection."""
-    compiled = sample.compiled
-    figures = compiled.figures(compiled.terms(table))
+def assess(measured: Measured, confidence: float, level: float) -> Assessment:
+    """`level` is 1 − `confidence`, less the price of any selection."""
+    compiled = measured.compiled
+    figures = compiled.figures(measured.terms)
     stated = compiled.limits[compiled.stated]
-    mean = compiled.problem.objective if isinstance(compiled.problem.objective, ClassMean) else None
-    constrained = rates_in(compiled, stated)
-    of_goal = torch.tensor(compiled.class_rates) if mean else rates_in(compiled, compiled.goal)
-
-    low, high = sample.ends(table, level / max(1, len(of_goal)))
-    if mean:  # each mean rises with every class's accuracy
-        ends = [MEANS[mean.name](end[of_goal]).item() for end in (low, high)]
-    else:
-        sign = -1 if compiled.problem.maximize else 1
-        ends = sorted(sign * end.max().item() for end in form_ends(compiled, compiled.goal, low, high))
-    ends[0] = max(ends[0], _floor(compiled.problem.objective))
-    objective = Interval(str(compiled.problem.objective), *map(known, (figures.objective, *ends)))
-
-    for end, shared in zip((low, high), sample.ends(table, level / max(1, len(constrained))), strict=True):
-        end[constrained] = shared[constrained]
-    sizes = _sizes(sample, table)
-    least, most = (per_constraint(compiled, end) for end in form_ends(compiled, stated, low, high))
-    varies = is_rate(compiled, stated)
-    fewest = -per_constraint(
-        compiled, torch.where(varies, -sizes[stated.index * varies], -sample.rows).amax(1)
-    )
-    columns = torch.stack([figures.excess, least, most, fewest], dim=1).tolist()
+    owner = compiled.owner[compiled.stated]
     checks = [
-        _check(constraint, sample, confidence, *numbers)
-        for constraint, numbers in zip(compiled.problem.constraints, columns, strict=True)
+        _check(constraint, stated[owner == index], figures.excess[index].item(), measured, confidence, level)
+        for index, constraint in enumerate(compiled.problem.constraints)
     ]
-    rates = list(_rate_intervals(compiled, torch.stack([figures.rates, low, high, sizes], dim=1)))
-    return Assessment(_overall(checks), checks, objective, rates)
+    rates = list(_rate_intervals(measured, figures, level))
+    return Assessment(_overall(checks), checks, _objective(measured, figures, level), rates)
 
 
-def _sizes(sample: Sample, table: Tensor) -> Tensor:
-    """The rows behind each rate. An F-score's denominator is no count of rows, so it gets the positives."""
-    _, below, perfect = sample.compiled.counts(table)
-    for index, rate in enumerate(sample.compiled.rates):
-        if rate.definition.ratio and not rate.definition.binomial:
-            below[index] = perfect[index] / (1 + float(rate.arguments[0]) ** 2)
-    return below * sample.worth
-
-
-def _rate_intervals(compiled: CompiledProblem, numbers: Tensor) -> Iterator[RateInterval]:
-    for rate, (value, low, high, rows) in zip(compiled.rates, numbers.tolist(), strict=True):
-        yield RateInterval(
-            str(rate), known(value), low, known(high), rate.definition.name, dict(rate.where), round(rows)
-        )
+def roughly(count: float) -> int:
+    """
+    >>> roughly(123_456.7)
+    120000
+    """
+    return round(float(f"{count:.2g}"))
 
 
 def _check(
     constraint: Constraint,
-    sample: Sample,
-    confidence: float,
+    forms: LinearForms,
     excess: float,
-    least: float,
-    most: float,
-    fewest: float,
+    measured: Measured,
+    confidence: float,
+    level: float,
 ) -> Check:
-    verdict: Verdict = "holds" if most <= 0 else "fails" if least > 0 else "not enough data"
+    """The constraint is that the largest of `forms`, which is `excess` on these rows, is at most zero.
+
+    A wrong "holds" for all constraints needs one for a broken constraint, so each gets the whole `level`. A
+    wrong "fails" for any of them is a wrong "fails" for all, so that rests on intervals which share it.
+    """
+    compiled = measured.compiled
+    rates = rates_in(compiled, forms)
+    fewest = min(measured.sizes[rates].tolist(), default=measured.rows)
+    tail = level / (2 * len(compiled.problem.constraints))
+    least = measured.least_largest(forms, tail)
+    most = measured.largest(forms, tail)
+    proven = measured.largest(forms, level) if fewest else math.inf
+    verdict: Verdict = "holds" if proven <= 0 else "fails" if least > 0 else "not enough data"
     needed = None
     if verdict == "not enough data" and excess and fewest:
-        # An interval narrows with the root of the rows, and its end must come back to the limit.
-        needed = known(sample.rows * ((most if excess < 0 else least) / excess - 1) ** 2)
+        # A bound narrows with the root of the rows, and it must come back to the limit.
+        needed = known(measured.rows * ((proven if excess < 0 else least) / excess - 1) ** 2)
     right = Sum.of(constraint.right)
     quantity, limit = (constraint.left - right, 0.0) if right.terms else (constraint.left, right.constant)
     sign = 1 if constraint.relation == "<=" else -1
@@ -138,36 +138,52 @@ def _check(
         quantity=str(quantity),
         relation=constraint.relation,
         limit=limit,
+        proven=known(limit + sign * proven),
         verdict=verdict,
         confidence=confidence,
         rows=round(fewest),
         rows_needed=None if needed is None else roughly(needed),
-        rests_on=" and ".join(sorted({_tails(rate, sample) for rate in constraint.excess.leaves()}))
-        + ", with a union bound over the constrained rates",
+        rests_on=" and ".join(sorted({_tails(rate, measured) for rate in constraint.excess.leaves()}))
+        + (", melded for two rates of separate rows, else under a union bound" if len(rates) > 1 else ""),
     )
 
 
-def roughly(count: float) -> int:
-    """
-    >>> roughly(123_456.7)
-    120000
-    """
-    return round(float(f"{count:.2g}"))
+def _objective(measured: Measured, figures: Figures, level: float) -> Interval:
+    compiled = measured.compiled
+    objective = compiled.problem.objective
+    if isinstance(objective, ClassMean):  # each mean rises with every class's accuracy
+        classes = [measured.means[index] for index in compiled.class_rates]
+        tail = level / (2 * len(classes))
+        corners = torch.tensor([(each.least(tail), each.most(tail)) for each in classes], dtype=torch.float64)
+        low, high = MEANS[objective.name](corners.T).tolist()
+    else:
+        sign = -1 if compiled.problem.maximize else 1
+        ends = measured.least_largest(compiled.goal, level / 2), measured.largest(compiled.goal, level / 2)
+        low, high = sorted(sign * end for end in ends)
+    return Interval(str(objective), known(figures.objective), known(max(low, _floor(objective))), known(high))
+
+
+def _rate_intervals(measured: Measured, figures: Figures, level: float) -> Iterator[RateInterval]:
+    columns = measured.compiled.rates, measured.means, figures.rates.tolist(), measured.sizes.tolist()
+    for rate, mean, value, rows in zip(*columns, strict=True):
+        ends = mean.least(level / 2), known(mean.most(level / 2))
+        yield RateInterval(
+            str(rate), known(value), *ends, rate.definition.name, dict(rate.where), round(rows)
+        )
 
 
 def _floor(quantity: Rate) -> float:
     """A gap's forms can all reach below zero, though never at the same time."""
-    return (
-        0.0
-        if isinstance(quantity, Abs) or (isinstance(quantity, Gap) and quantity.factor >= 1)
-        else -math.inf
-    )
+    is_size = isinstance(quantity, Abs) or (isinstance(quantity, Gap) and quantity.factor >= 1)
+    return 0.0 if is_size else -math.inf
 
 
-def _tails(rate: Basic, sample: Sample) -> str:
-    if rate.definition.binomial or rate.definition.ratio:
-        return "exact binomial tails (Clopper-Pearson)"
-    return "Hoeffding's inequality" if sample.bounded else "no bound on the squared error"
+def _tails(rate: Basic, measured: Measured) -> str:
+    if is_loss(rate):
+        return "a betting bound" if measured.bounded else "no bound on the squared error"
+    if measured.is_weighted or measured.has_repeats:
+        return "beta tails matched to the weights and keys"
+    return "exact binomial tails (Clopper-Pearson)"
 
 
 def _overall(checks: list[Check]) -> Verdict:

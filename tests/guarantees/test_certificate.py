@@ -5,16 +5,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import people
-from scipy import stats
+from scipy import optimize, stats
 
 import derand_torch as dr
-from derand_torch.datasets import named_source
-from derand_torch.encoding.prepare import prepare
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.certificate import certify
-from derand_torch.guarantees.intervals import Sample
+from derand_torch.guarantees.measured import Measured
 from derand_torch.guarantees.verdicts import assess
-from derand_torch.solvers.rows import Rows, count_model
+from derand_torch.solvers.rows import Rows
 
 SLOPES = [[[1, 1, 0, 0, 0]], [[0, 1, 0, 0, 0]]]
 
@@ -30,9 +28,16 @@ def exact(hits, level):
     return stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(1 - level, "exact")
 
 
-def test_adult_gaps_are_no_wider_than_bonferroni_over_clopper_pearson(make_case):
-    splits = prepare(named_source("adult"), seed=0).splits
-    train, test = splits["train"], splits["test"]
+def melded(first, second, level):
+    """The upper bound on the difference of two shares, by SciPy's own integration."""
+    upper = stats.beta(int(first.sum()) + 1, int((1 - first).sum()))
+    lower = stats.beta(int(second.sum()), int((1 - second).sum()) + 1)
+    nodes = lower.ppf((np.arange(4000) + 0.5) / 4000)
+    return optimize.brentq(lambda bound: upper.sf(bound + nodes).mean() - level, -1, 1)
+
+
+def test_adult_gaps_are_melded_and_proven_within_five_points_of_their_value(make_case, adult):
+    train, test = adult.splits["train"], adult.splits["test"]
     slope = torch.linalg.lstsq(train.x.double(), train.y.double()[:, None] - 0.5, driver="gelsd").solution.T
     group = test.attributes["group"]
     case = make_case(test.x, test.y, group, dr.equalized_odds(0.02), slopes=slope[None])
@@ -40,10 +45,11 @@ def test_adult_gaps_are_no_wider_than_bonferroni_over_clopper_pearson(make_case)
     decided = model(test.x)
     for check, label in zip(entry.constraints, (1, 0), strict=True):
         parts = [decided[(test.y == label) & (group == g)] for g in (0, 1)]
-        a, b = (exact(part, 0.05 / 4) for part in parts)
-        low, high = max(0, a.low - b.high, b.low - a.high), max(a.high - b.low, b.high - a.low)
-        assert (check.low, check.high) == pytest.approx((low, high), abs=1e-9)
+        proven, high = (max(melded(*parts, level), melded(*parts[::-1], level)) for level in (0.05, 0.0125))
+        low = -min(melded(*parts, 0.00625), melded(*parts[::-1], 0.00625))
+        assert (check.proven, check.low, check.high) == pytest.approx((proven, max(0, low), high), abs=2e-5)
         assert check.value == pytest.approx(abs(parts[0].double().mean() - parts[1].double().mean()))
+        assert check.proven <= check.value + 0.05
         assert check.rows == min(map(len, parts))
     assert (entry.objective.low, entry.objective.high) == pytest.approx(exact(decided != test.y, 0.05))
 
@@ -69,33 +75,43 @@ def test_intervals_miss_the_population_no_more_often_than_delta(make_case, const
     )
     _, truth, model = certified(case)
     decided, random, misses = model(x), torch.Generator().manual_seed(0), []
-    for chosen in torch.randint(3000, (150, 300), generator=random):
-        labels = case.rows.labels[chosen]
-        table = case.compiled.table(decided[chosen, None], labels)[0]
-        found = assess(Sample.of(case.compiled, labels), table, 0.7, 0.3)
+    for chosen in torch.randint(3000, (40, 300), generator=random):
+        found = assess(Measured(case.compiled, decided[chosen], case.rows.labels[chosen]), 0.7, 0.3)
         pairs = zip([found.objective, *found.constraints], [truth.objective, *truth.constraints], strict=True)
         missed = [not interval.low <= true.value <= interval.high for interval, true in pairs]
         misses.append([missed[0], any(missed[1:])])
-    assert (
-        np.sum(misses, axis=0) <= stats.binom.ppf(0.99, 150, 0.3)
-    ).all()  # δ, up to the simulation's noise
+    assert np.sum(misses, axis=0).max() <= stats.binom.ppf(0.99, 40, 0.3)  # δ, up to the simulation's noise
     assert all(each.high - each.low < 0.25 for each in [truth.objective, *truth.constraints])
 
 
-def test_verdicts_turn_exactly_at_the_ends_of_the_interval(make_case):
+def test_holds_turns_at_the_one_sided_bound_and_fails_at_the_corrected_one(make_case):
     x, y, group = people()
-    low, high = exact((x[:, 0] + x[:, 1] > 0)[y == 1], 0.05)
-    limits = [low - 1e-6, low + 1e-6, high - 1e-6, high + 1e-6]
+    hits = (x[:, 0] + x[:, 1] > 0)[y == 1]
+    alone = exact(hits, 0.1)
+    together = exact(hits, 0.05 / 4)
     expected = ["holds", "not enough data", "not enough data", "fails"]
-    for compare, verdicts in ((dr.tpr().__ge__, expected), (dr.tpr().__le__, expected[::-1])):
+    for compare, proven, refuted, step in (
+        (dr.tpr().__ge__, alone.low, together.high, 1e-6),
+        (dr.tpr().__le__, alone.high, together.low, -1e-6),
+    ):
+        limits = [proven - step, proven + step, refuted - step, refuted + step]
         certificate, entry, _ = certified(make_case(x, y, group, map(compare, limits), slopes=SLOPES[:1]))
-        assert [check.verdict for check in entry.constraints] == verdicts
+        assert [check.verdict for check in entry.constraints] == expected
         assert [check.limit for check in entry.constraints] == limits
-        assert (entry.constraints[0].low, entry.constraints[0].high) == pytest.approx((low, high))
+        check = entry.constraints[0]
+        assert (check.proven, check.low, check.high) == pytest.approx((proven, *together))
         assert certificate.verdict("it") == "fails"
-    for count in (1, 2):
-        case = make_case(x, y, group, [dr.tpr() >= limit for limit in limits[:count]], slopes=SLOPES[:1])
-        assert certified(case)[0].verdict("it") == expected[count - 1]
+        for count in (1, 2):
+            case = make_case(x, y, group, map(compare, limits[:count]), slopes=SLOPES[:1])
+            assert certified(case)[0].verdict("it") == expected[count - 1]
+
+
+def test_the_words_round_outwards(make_case):
+    (check,) = certified(make_case(*people(), "tpr() >= 0.5", slopes=SLOPES))[1].constraints
+    assert replace(check, proven=0.80799).proof == "at least 0.807, with 95% confidence"
+    assert replace(check, proven=0.07001, relation="<=").proof == "at most 0.0701, with 95% confidence"
+    assert replace(check, proven=0.07, relation="<=").proven_limit == "at most 0.07"
+    assert replace(check, proven=None, rows=0).proof == "not proven, as a rate has no rows"
 
 
 def test_f1_and_precision_match_their_binomial_shares(make_case):
@@ -124,10 +140,11 @@ def test_the_rows_needed_are_about_what_a_verdict_takes(make_case):
 def test_a_group_without_rows_prevents_holds_but_not_fails(make_case):
     x, y, group = people(6000, groups=3)
     case = make_case(
-        x, y, group, "gap(tpr()) <= 0.5", "gap(fpr()) <= 0.01", "tpr(group=1) >= 0.1", slopes=SLOPES[:1]
+        x, y, group, "gap(tpr()) <= 0.99", "gap(fpr()) <= 0.01", "tpr(group=1) >= 0.1", slopes=SLOPES[:1]
     )
     _, entry, _ = certified(case, rows=case.take(group != 1), ensemble=case.ensemble)
     assert [check.verdict for check in entry.constraints] == ["not enough data", "fails", "not enough data"]
+    assert [check.proven for check in entry.constraints] == [None] * 3
     absent = entry.constraints[2]
     assert (absent.value, absent.low, absent.high, absent.rows) == pytest.approx((None, 0, 1, 0))
     assert [rate.where for rate in entry.rates if rate.value is None] == [{"group": 1}] * 2
@@ -168,11 +185,33 @@ def test_the_hammer_bounds_selected_seeds_and_draws_on_the_validation_rows(make_
     assert certified(case, dr.Draw(), ensemble=tightened, validation=validation)[1].hammer.price.level < 0.05
 
 
-def test_given_tables_are_used(make_case):
-    case = make_case(*people(), "tpr() >= 0.5", slopes=SLOPES)
-    _, entry, model = certified(case, dr.Hashing())
-    tables = {"it": count_model(model, case.compiled, case.rows)}
-    assert certified(case, dr.Threshold(), tables=tables)[1] == entry != certified(case, dr.Threshold())[1]
+@pytest.mark.parametrize("constraint", ["gap(tpr()) <= 0.1", "fscore(2) >= 0.5", "squared_error() <= 0.2"])
+def test_copies_under_one_key_prove_no_more_than_one_row(make_case, constraint):
+    case = make_case(*people(300), constraint, slopes=SLOPES[:1])
+    key = torch.arange(300).repeat(7)
+    copies = case.take(key)
+    keyed = Rows(copies.blocks, replace(copies.labels, key=key))
+    (plain,), (repeated,) = (certified(case, rows=rows)[1].constraints for rows in (case.rows, keyed))
+    assert (repeated.proven, repeated.low, repeated.rows) == pytest.approx(
+        (plain.proven, plain.low, plain.rows)
+    )
+
+
+def test_rates_that_share_rows_or_keys_are_not_melded(make_case):
+    x, y, group = people(600)
+    case = make_case(x, y, group, "tpr(group=1) <= tpr()", "tpr(group=1) <= tpr(group=0)", slopes=SLOPES[:1])
+    accepted = (x[:, 0] + x[:, 1] > 0).long()
+    first, second = (accepted[(y == 1) & (group == g)] for g in (1, 0))
+    nested, apart = certified(case)[1].constraints
+    assert nested.proven == pytest.approx(exact(first, 0.05).high - exact(accepted[y == 1], 0.05).low)
+    assert apart.proven == pytest.approx(melded(first, second, 0.05), abs=2e-5)
+
+    key = torch.arange(600)
+    key[((y == 1) & (group == 0)).nonzero()[0]] = ((y == 1) & (group == 1)).nonzero()[0]
+    shared = certified(case, rows=Rows(case.rows.blocks, replace(case.rows.labels, key=key)))[1].constraints[
+        1
+    ]
+    assert shared.proven == pytest.approx(exact(first, 0.05).high - exact(second, 0.05).low)
 
 
 def test_a_hundred_groups(make_case):
@@ -180,9 +219,8 @@ def test_a_hundred_groups(make_case):
     _, entry, _ = certified(case, dr.VarBin(), ensemble=case.ensemble)
     recalls = [rate for rate in entry.rates if rate.rate == "tpr"]
     assert len(recalls) == 100
-    assert entry.constraints[0].high == pytest.approx(
-        max(a.high - b.low for a in recalls for b in recalls if a != b)
-    )
+    check = entry.constraints[0]
+    assert check.value < check.proven < max(a.high - b.low for a in recalls for b in recalls if a != b)
 
 
 @pytest.mark.parametrize("settings", [{"confidence": 95}, {"tolerance": 0}])

@@ -1,0 +1,147 @@
+"""One model's decisions on some rows, and the bounds that they put on any formula of its rates."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from derand_torch.guarantees.intervals import is_rate
+from derand_torch.guarantees.means import FScore, Loss, Mean, Moments, Share, melded
+from derand_torch.guarantees.units import cells_counted, table_of, unit_counts
+from derand_torch.rates.basic import Case
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.expressions import Basic
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.linear_forms import LinearForms
+
+_MELDED = 12  # of one formula's forms. The others are further from its largest, and keep a wider bound.
+
+
+class Measured:
+    """Without `labelled`, `labels.y` is a placeholder, and the rates that need it have no rows.
+
+    Attributes:
+        means: What bounds each rate.
+        sizes: `[rates]`, how many independent rows of equal weight each rate's rows are worth.
+        bounded: Whether a row's squared error is taken to be at most 1.
+    """
+
+    def __init__(
+        self, compiled: CompiledProblem, decisions: Tensor, labels: Labels, labelled: bool = True
+    ) -> None:
+        decisions = decisions.cpu()
+        labels = labels.map(Tensor.cpu)
+        self.compiled = compiled
+        self.rows = len(labels)
+        self.bounded = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
+        self.is_weighted = labels.weight is not None and len(labels.weight[labels.weight > 0].unique()) > 1
+        self.has_repeats = labels.key is not None and len(labels.key.unique()) < len(labels)
+        self.table = table_of(compiled, decisions, labels)
+        unknown = [not labelled and needs_labels(rate) for rate in compiled.rates]
+        self.terms = compiled.terms(self.table)
+        self.terms[torch.tensor([*unknown, *unknown, False])] = torch.nan
+
+        is_plain = labels.weight is None and not self.has_repeats
+        by_unit = np.array([not is_plain or is_loss(rate) for rate in compiled.rates])
+        units = unit_counts(compiled, decisions, labels, by_unit) if by_unit.any() else None
+        self._support = units.perfect if units and self.has_repeats else cells_counted(compiled)
+        totals = torch.stack(compiled.counts(self.table), dim=1).tolist()
+        self.means: list[Mean] = []
+        sizes = []
+        for index, rate in enumerate(compiled.rates):
+            counts = units.of_rate(index) if units and by_unit[index] else totals[index]
+            mean, size = self._mean(rate, *((0.0, 0.0, 0.0) if unknown[index] else counts))
+            self.means.append(mean)
+            sizes.append(size)
+        self.sizes = torch.tensor(sizes, dtype=torch.float64)
+
+    def largest(self, forms: LinearForms, level: float) -> float:
+        """An upper bound on the largest of `forms`.
+
+        It is wrong only if the bound of the truly largest form is, so each form gets the whole `level`.
+        """
+        bounds = self._by_union(forms, level)
+        return float(self._tightened(forms, bounds, bounds.argsort()[-_MELDED:], level).max())
+
+    def least_largest(self, forms: LinearForms, level: float) -> float:
+        """A lower bound on the largest of `forms`. Any form could be the wrong one, so they share `level`."""
+        negated = LinearForms(forms.index, -forms.weight)
+        level /= len(forms)
+        bounds = self._by_union(negated, level)
+        return -float(self._tightened(negated, bounds, bounds.argsort()[:_MELDED], level).min())
+
+    def _by_union(self, forms: LinearForms, level: float) -> np.ndarray:
+        """An upper bound on each form, from bounds on its rates that share `level`."""
+        varies = is_rate(self.compiled, forms).numpy()
+        weight = forms.weight.numpy()
+        shares = np.broadcast_to(varies.sum(1, keepdims=True), varies.shape)
+        # Many forms ask for the same end of the same rate.
+        count = len(self.means)
+        codes = (shares * count + forms.index.numpy()) * 2 + (weight > 0)
+        asked, which = np.unique(codes[varies], return_inverse=True)
+        found = []
+        for code in asked.tolist():
+            share, index = divmod(code // 2, count)
+            mean = self.means[index]
+            found.append(mean.most(level / share) if code % 2 else mean.least(level / share))
+        ends = np.ones_like(weight)
+        ends[varies] = np.array(found)[which]
+        return (weight * ends).sum(1)
+
+    def _tightened(
+        self, forms: LinearForms, bounds: np.ndarray, chosen: np.ndarray, level: float
+    ) -> np.ndarray:
+        """`bounds`, with those of the `chosen` forms melded that have two shares of separate units."""
+        varies = is_rate(self.compiled, forms)
+        pairs = {}
+        for form in chosen.tolist():
+            indices = forms.index[form, varies[form]].tolist()
+            weights = forms.weight[form, varies[form]].tolist()
+            shares = [mean for index in indices if isinstance(mean := self.means[index], Share)]
+            if len(indices) == len(shares) == 2 and not self._overlap(*indices):
+                pairs[form] = shares[0].reach(weights[0]), shares[1].reach(weights[1])
+        if pairs:
+            constants = (forms.weight * ~varies).sum(1).numpy()
+            bounds[list(pairs)] = constants[list(pairs)] + melded(list(pairs.values()), level)
+        return bounds
+
+    def _overlap(self, first: int, second: int) -> bool:
+        starts = self._support.indptr
+        own = (self._support.indices[starts[index] : starts[index + 1]] for index in (first, second))
+        return bool(np.isin(*own).any())
+
+    def _mean(self, rate: Basic, *counts: float | np.ndarray) -> tuple[Mean, float]:
+        """From a rate's three counts, which are totals of plain rows or an array for the units."""
+        above, below, perfect = counts
+        if rate.definition.binomial:
+            moments = _moments(above, below)
+            return Share(moments), moments.size
+        if is_loss(rate):
+            moments = _moments(above, below)
+            return Loss(moments, self.bounded), moments.size
+        beta = float(rate.arguments[0])
+        hits = above / (1 + beta**2)
+        positives = perfect / (1 + beta**2)
+        wholes = [below - hits] if beta == 1 else [below - beta**2 * positives, positives]
+        shares = [Share(_moments(hits, whole)) for whole in wholes]
+        return FScore(beta, shares), _moments(hits, positives).size
+
+
+def is_loss(rate: Basic) -> bool:
+    """Whether the rate is a mean of real numbers, and not made of counts."""
+    return not (rate.definition.binomial or rate.definition.ratio)
+
+
+def needs_labels(rate: Basic) -> bool:
+    """Whether what a row counts depends on its label."""
+    if rate.definition.regression:
+        return is_loss(rate)
+    classes = torch.arange(2)
+    case = Case(classes[:, None], classes[None], 1, torch.zeros(2, 1))
+    parts = (torch.as_tensor(part).expand(2, 2) for part in rate.definition.count(case, *rate.arguments))
+    return any(not torch.equal(*part) for part in parts)
+
+
+def _moments(hits: float | np.ndarray, rows: float | np.ndarray) -> Moments:
+    if isinstance(rows, np.ndarray):
+        return Moments.of(np.asarray(hits), rows)
+    return Moments.of_rows(round(float(hits)), round(rows))

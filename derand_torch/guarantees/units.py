@@ -1,0 +1,85 @@
+"""What each independent unit adds to each rate. A unit is a row, or all the rows of one key."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.events import events_of
+from derand_torch.rates.labels import Labels
+
+_NUMBERS = 2**22  # events held at once
+
+
+class UnitCounts(NamedTuple):
+    """As `Counts`, but each is `[units, rates]`."""
+
+    above: sparse.csc_array
+    below: sparse.csc_array
+    perfect: sparse.csc_array
+
+    def of_rate(self, index: int) -> list[np.ndarray]:
+        """The three counts of the units that have any."""
+        columns = [part[:, [index]] for part in self]
+        units = np.union1d(columns[1].indices, columns[2].indices)
+        return [column.toarray()[units, 0] for column in columns]
+
+
+def table_of(compiled: CompiledProblem, decisions: Tensor, labels: Labels) -> Tensor:
+    """One model's table of counts."""
+    tables = [compiled.table(decisions[rows, None], labels[rows])[0] for rows in _blocks(compiled, labels)]
+    return torch.stack(tables).sum(0)
+
+
+def unit_counts(
+    compiled: CompiledProblem, decisions: Tensor, labels: Labels, wanted: np.ndarray
+) -> UnitCounts:
+    """Only the `wanted` rates are counted. A row's squared error is capped at 1."""
+    matrix = sparse.diags_array(np.tile(wanted, 3).astype(float)) @ _matrix(compiled)
+    parts = []
+    for rows in _blocks(compiled, labels):
+        events = events_of(compiled.output, compiled.edges, decisions[rows, None], labels.y[rows])
+        parts.append(_tables(compiled, labels[rows], events[:, 0].clamp(max=1).numpy()) @ matrix.T)
+    row = np.arange(len(labels))
+    unit = row if labels.key is None else labels.key.unique(return_inverse=True)[1].numpy()
+    weight = np.ones(len(labels)) if labels.weight is None else labels.weight.numpy()
+    counts = (sparse.csr_array((weight, (unit, row))) @ sparse.vstack(parts)).tocsc()
+    count = len(compiled.rates)
+    return UnitCounts(*(counts[:, part * count : (part + 1) * count] for part in range(3)))
+
+
+def row_counts(compiled: CompiledProblem, labels: Labels, events: np.ndarray) -> sparse.csr_array:
+    """The unweighted `counts` of each row by itself, `[rows, 3 · rates]`."""
+    return _tables(compiled, labels, events) @ _matrix(compiled).T
+
+
+def cells_counted(compiled: CompiledProblem) -> sparse.csc_array:
+    """`[cells, rates]`: not zero where a cell's rows are in a rate's denominator under perfect decisions."""
+    count = len(compiled.rates)
+    entries = _matrix(compiled)[2 * count :].tocoo()
+    where = (entries.col // (compiled.events + 1), entries.row)
+    return sparse.csc_array((np.abs(entries.data), where), (compiled.cells.count, count))
+
+
+def _blocks(compiled: CompiledProblem, labels: Labels) -> list[slice]:
+    size = max(1, _NUMBERS // (compiled.events + 1))
+    return [slice(start, start + size) for start in range(0, len(labels), size)]
+
+
+def _matrix(compiled: CompiledProblem) -> sparse.csr_array:
+    matrix = compiled.matrix
+    return sparse.csr_array((matrix.values().numpy(), tuple(matrix.indices().numpy())), tuple(matrix.shape))
+
+
+def _tables(compiled: CompiledProblem, labels: Labels, events: np.ndarray) -> sparse.csr_array:
+    """Each row's own flat table."""
+    cell = compiled.cells(labels).cpu().numpy()
+    width = compiled.events + 1
+    columns = (cell[:, None] * width + np.arange(width)).ravel()
+    return sparse.csr_array(
+        (np.c_[events, np.ones(len(cell))].ravel(), columns, np.arange(len(cell) + 1) * width),
+        (len(cell), compiled.matrix.shape[1]),
+    )
