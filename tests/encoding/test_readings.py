@@ -346,3 +346,9 @@ def test_a_group_of_one_row_is_kept_and_named(build, people, lone, level):
     people.loc[0, "sex"] = lone
     for seed in range(3):
         assert f"Group {level!r} has only 1 rows" in build(people, seed=seed).notes[0]
+
+
+def test_a_column_that_was_left_out_comes_back_as_advised(build, people):
+    people["shelf_id"] = np.arange(90) * 7
+    assert "give its type in dataset.types" in build(people).notes[0]
+    assert build(people, "dataset.types={shelf_id:number}").schema.input_types["shelf_id"] == "number"
