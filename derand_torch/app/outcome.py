@@ -16,6 +16,7 @@ from derand_torch.rates.compiled import Figures
 from derand_torch.saving.folder import DESCRIPTION
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
+from derand_torch.strategies.base import FitData
 
 _OBJECTIVE_NAMES = {
     "error()": "error",
@@ -78,6 +79,7 @@ def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Out
         fitted.ensemble,
         fitted.unconstrained,
         fitted.models,
+        data=FitData(setup.rows["train"], setup.compiled.fitted_to(setup.rows["train"].labels)),
         own_figures=setup.task.own_figures,
         validation_is_fresh=not fitted.searched,
     )

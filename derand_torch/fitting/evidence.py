@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from derand_torch.guarantees.certificate import Certificate, certify
+from derand_torch.guarantees.drift import drift_between
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import Rows, count_members, count_model
+from derand_torch.strategies.base import FitData
 from derand_torch.strategies.best_iterate import best_index
 from derand_torch.strategies.orderliness import Neighbours
 
@@ -39,10 +41,11 @@ def measure(
     unconstrained: Deterministic,
     models: Models,
     *,
+    data: FitData,
     own_figures: OwnFigures,
     validation_is_fresh: bool,
 ) -> Evidence:
-    """`validation_is_fresh` says that no setting was chosen on the validation rows."""
+    """`data` is what the strategies saw. `validation_is_fresh` says that no setting was chosen on "val"."""
     tables = {("unconstrained", name): count_model(unconstrained, compiled, splits[name]) for name in splits}
     for split, rows in splits.items():
         tables["stochastic", split] = ensemble.expected(count_members(ensemble.members, compiled, rows))
@@ -55,6 +58,7 @@ def measure(
         dict(models),
         splits["test"],
         ensemble=ensemble,
+        data=data,
         validation=splits.get("val") if validation_is_fresh else None,
     )
     return Evidence(tables, results, certificate)
@@ -92,12 +96,10 @@ def _results(
     compiled: CompiledProblem, tables: Tables, models: Models, neighbours: Neighbours, own_figures: OwnFigures
 ) -> pd.DataFrame:
     """Orderliness is measured on the test rows only."""
-    figures = {key: compiled.figures(compiled.terms(table)) for key, table in tables.items()}
-    constrained = torch.isin(torch.arange(len(compiled.rates)), compiled.limits.index)
+    terms = {key: compiled.terms(table) for key, table in tables.items()}
     records = []
-    for (method, split), own in figures.items():
-        reference = figures["stochastic", split]
-        drifts = (own.rates - reference.rates)[constrained].abs().nan_to_num(0.0).tolist()
+    for method, split in terms:
+        own = compiled.figures(terms[method, split])
         measured = split == "test" and method in models
         orderliness, agreement = neighbours.orderliness(models[method]) if measured else (math.nan, math.nan)
         record = {
@@ -106,7 +108,7 @@ def _results(
             "objective": own.objective,
             "violation": own.violation,
             "disparity": own.disparity,
-            "drift": max([*drifts, abs(own.objective - reference.objective)]),
+            "drift": drift_between(compiled, terms[method, split], terms["stochastic", split]).item(),
             "orderliness": orderliness,
             "agreement": agreement,
         }

@@ -15,6 +15,7 @@ from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
+from derand_torch.strategies.base import FitData
 
 FORMAT = 1
 
@@ -27,7 +28,8 @@ _ASSUMPTIONS = (
     "looks best here.",
 )
 _OF_DRIFT = (
-    "Drift bounds are exact for the rows that they were computed on, and estimates for the population."
+    "Drift bounds are over the draw of the seed. They are exact for the rows that they were computed on, and "
+    "estimates for the population."
 )
 _OF_HAMMER = (
     "Occam's hammer assumes that the validation rows did not steer training, and that the seed is blind."
@@ -107,6 +109,7 @@ def certify(
     rows_name: str = "test",
     ensemble: Ensemble | None = None,
     validation: Rows | None = None,
+    data: FitData | None = None,
     tolerance: float = 0.01,
 ) -> Certificate:
     """Certify `models` on `rows`, which nothing may have been chosen on.
@@ -114,6 +117,7 @@ def certify(
     Args:
         ensemble: What the models were made from. Drift bounds and Occam's hammer need it.
         validation: The rows on which seeds or weights were chosen, for Occam's hammer.
+        data: What the strategies saw, for the usable bound on a strict model's drift.
         tolerance: The drift for which to suggest a number of clusters.
     """
     delta = risk(confidence)
@@ -125,9 +129,9 @@ def certify(
     entries = {}
     for name, model in models.items():
         measured = Measured(compiled, rows.decisions(model), rows.labels)
-        drift, no_drift = lottery.drift(model, measured.table, delta) if lottery else (None, None)
+        drift, no_drift = lottery.drift(model, measured.table, delta, data) if lottery else (None, {})
         hammer, no_hammer = _hammer(model, compiled, ensemble, validation, confidence)
-        reasons = {"upper bound on drift": no_drift, "Occam's hammer": no_hammer}
+        reasons = {**no_drift, "Occam's hammer": no_hammer}
         left_out = [LeftOut(bound, reason) for bound, reason in reasons.items() if reason]
         assessment = assess(measured, confidence, delta)
         entries[name] = Entry(**vars(assessment), drift=drift, hammer=hammer, left_out=left_out)
@@ -198,9 +202,9 @@ def _left_out(measured: Measured, lottery: Lottery | None) -> Iterator[LeftOut]:
             )
             yield LeftOut(f"upper end of {name}()", reason)
         if lottery and definition.ratio:
-            yield LeftOut(f"drift bounds on {name}()", "Its denominator depends on the decisions.")
+            yield LeftOut(f"theorem on the drift of {name}()", "Its denominator depends on the decisions.")
         elif lottery and not definition.binomial:
-            yield LeftOut(f"drift bounds on {name}()", "The theorems need a loss that is 0 or 1.")
+            yield LeftOut(f"theorem on the drift of {name}()", "The theorems need a loss that is 0 or 1.")
     if lottery is None:
         yield LeftOut("drift bounds", "They need the ensemble that the model was made from.")
     elif compiled.output.kind == "regression":

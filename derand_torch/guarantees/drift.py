@@ -12,21 +12,29 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from derand_torch.guarantees.fresh_seeds import bound_by_rank, fresh_selectors
+from derand_torch.guarantees.intervals import is_rate
 from derand_torch.guarantees.selection import redrawn_level
 from derand_torch.guarantees.units import row_counts
 from derand_torch.guarantees.verdicts import known
-from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
+from derand_torch.kernels.deterministic import ByMember, Deterministic, Vote, whole_weights
 from derand_torch.kernels.hashing import RANGE, fingerprint
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.selectors import Hashed
+from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.events import events_of
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.rows import Rows, count_model
+from derand_torch.solvers.rows import Rows, count_members, count_model
+from derand_torch.strategies.base import FitData
+from derand_torch.strategies.trial import Trial
 
 MOST_ROWS = 100_000
 _EVENTS = 2**21  # held at once
+_TOO_FEW = (
+    "It ranks the model among fresh draws that meet the constraints as it does, and too few were found."
+)
 
 
 @dataclass(frozen=True)
@@ -43,13 +51,15 @@ class RateDrift:
 
 @dataclass(frozen=True)
 class Drift:
-    """`observed` and `bound` are the largest over the rates that the theorems can cover."""
+    """`observed` is `drift_between` the model and its ensemble. The bounds on it are taken on `rows` rows."""
 
     theorem: str | None
     confidence: float | None
     rows: int
     observed: float | None
-    bound: float | None
+    bound: float | None  # from the theorem
+    usable_bound: float | None  # by rank among the fresh draws
+    fresh_draws: int
     rates: list[RateDrift]
 
 
@@ -62,6 +72,17 @@ class Advice:
     typical: int  # for one standard deviation
 
 
+def drift_between(compiled: CompiledProblem, terms: Tensor, reference: Tensor) -> Tensor:
+    """The largest change `[...]` in the objective or in a constrained rate that has rows."""
+    changes = (compiled.values(terms) - compiled.values(reference))[..., _constrained(compiled)]
+    objective = compiled.loss(terms) - compiled.loss(reference)
+    return torch.cat([changes, objective[..., None]], -1).abs().nan_to_num(0.0).amax(-1)
+
+
+def _constrained(compiled: CompiledProblem) -> Tensor:
+    return torch.isin(torch.arange(len(compiled.rates)), compiled.limits.index)
+
+
 class Lottery:
     """An ensemble on some rows. Its arrays have one entry for each row and each rate that counts that row."""
 
@@ -70,6 +91,8 @@ class Lottery:
         self.compiled = compiled
         self.rows = rows.thinned(MOST_ROWS)
         self._is_thinned = len(self.rows) < len(rows)
+        self._whole_terms = self._terms(rows)
+        self._thinned_terms = self._terms(self.rows) if self._is_thinned else self._whole_terms
         labels = self.rows.labels
         count = len(compiled.rates)
         events = self.rows.each(self._expected_events).cpu().numpy()
@@ -97,15 +120,21 @@ class Lottery:
         self.likeliest = likeliest[self.row, heads[self.rate]]
         self.unavoidable = self._lower_bound()
 
-    def drift(self, model: Deterministic, table: Tensor, delta: float) -> tuple[Drift, str | None]:
-        """Also returns why there is no upper bound, if there is none. `table` is the model's on all rows."""
+    def drift(
+        self, model: Deterministic, table: Tensor, delta: float, data: FitData | None = None
+    ) -> tuple[Drift, dict[str, str]]:
+        """Also returns each bound that is left out, and why.
+
+        `table` is the model's on all rows, and `data` is what its strategy saw.
+        """
+        whole = drift_between(self.compiled, self.compiled.terms(table), self._whole_terms).item()
         if self._is_thinned:
             table = count_model(model, self.compiled, self.rows)
         observed = np.abs(self.compiled.values(self.compiled.terms(table)).numpy() - self.values)
         bound = bias = deviation = np.full(len(observed), np.nan)
         theorem = None
         confidence = None
-        reason = self._not_covered(model)
+        reason = _not_blind(model, self.ensemble) or self._not_covered(model)
         if reason is None and isinstance(model, Vote):
             theorem = "Theorem 2 (thresholding)"
             confidence = 1.0
@@ -123,9 +152,16 @@ class Lottery:
             RateDrift(str(rate), *map(known, each))
             for rate, each in zip(self.compiled.rates, numbers, strict=True)
         ]
-        compared = observed[self.covered] if self.covered.any() else observed
-        largest = (known(float(np.fmax.reduce(each))) for each in (compared, bound))
-        return Drift(theorem, confidence, len(self.rows), next(largest), next(largest), rates), reason
+        left_out = {"upper bound on drift": reason} if reason else {}
+        fresh = torch.zeros(0)
+        if isinstance(model, ByMember) and not _not_blind(model, self.ensemble):
+            fresh = self._fresh_drifts(model, data, delta)
+            confidence = 1 - delta
+            if bound_by_rank(fresh, delta) is None:
+                left_out["usable bound on drift"] = _TOO_FEW
+        usable = bound_by_rank(fresh, delta)
+        overall = known(self._overall(torch.from_numpy(bound)))
+        return Drift(theorem, confidence, len(self.rows), whole, overall, usable, len(fresh), rates), left_out
 
     def advice(self, tolerance: float, delta: float) -> Advice | None:
         """With C equally full clusters, the variance of Lemmas 1 and 3 is the mean of f(1 − f), over C."""
@@ -138,16 +174,34 @@ class Lottery:
     def _not_covered(self, model: Deterministic) -> str | None:
         if not self.covered.any():
             return "The theorems cover none of this problem's rates."
-        if isinstance(model, Vote) and model.members is self.ensemble.members:
-            averaged = self.compiled.output.kind == "regression"
-            return (
-                "Theorem 2 is about votes, and in regression the members are averaged." if averaged else None
-            )
-        if isinstance(model, Vote):
-            return "The theorems are about the whole ensemble, and this model is a single member."
-        if not (model.origin.get("independent_draw") or "redraws" in model.origin):
-            return "Theorems 3 and 4 are about one blind draw, and this model was chosen by looking at data."
+        if isinstance(model, Vote) and self.compiled.output.kind == "regression":
+            return "Theorem 2 is about votes, and in regression the members are averaged."
         return None
+
+    def _terms(self, rows: Rows) -> Tensor:
+        tables = count_members(self.ensemble.members, self.compiled, rows)
+        return self.compiled.terms(self.ensemble.expected(tables))
+
+    def _fresh_drifts(self, model: ByMember, data: FitData | None, delta: float) -> Tensor:
+        if not (selectors := fresh_selectors(model, data, delta)):
+            return torch.zeros(0)
+        trial = Trial(model, self.compiled, self.rows)
+        tables = torch.stack([trial.table(selector) for selector in selectors])
+        return drift_between(self.compiled, self.compiled.terms(tables), self._thinned_terms)
+
+    def _overall(self, bounds: Tensor) -> float:
+        """The bound on the drift that follows from each rate's. It is NaN if a rate that counts has none."""
+        compiled = self.compiled
+        values = torch.from_numpy(self.values)
+        bounds = torch.where(values.isnan(), 0.0, bounds)
+        if isinstance(objective := compiled.problem.objective, ClassMean):
+            moved = (values + torch.tensor([[-1], [0], [1]]) * bounds).clamp(0, 1)
+            reach = MEANS[objective.name](moved[:, compiled.class_rates]).diff()
+        else:
+            varies = is_rate(compiled, compiled.goal)
+            parts = compiled.goal.weight.abs() * bounds[compiled.goal.index * varies]
+            reach = torch.where(varies, parts, 0.0).sum(1)
+        return torch.cat([bounds[_constrained(compiled)], reach]).max().item()
 
     def _expected_events(self, inputs: Inputs, labels: Labels) -> Tensor:
         members = self.ensemble.members
@@ -191,3 +245,14 @@ class Lottery:
 
         sums = self._sums(self.rows.each(identity), np.minimum(self.likeliest, 1 - self.likeliest))
         return np.where(self.covered, sums.max(0).toarray().ravel(), np.nan)
+
+
+def _not_blind(model: Deterministic, ensemble: Ensemble) -> str | None:
+    """Why the model is neither the ensemble's vote nor a draw whose choice can be paid for."""
+    if isinstance(model, Vote):
+        if model.members is ensemble.members:
+            return None
+        return "The theorems are about the whole ensemble, and this model is a single member."
+    if not (model.origin.get("independent_draw") or "redraws" in model.origin):
+        return "The bounds are about random draws, and this model was chosen by looking at data."
+    return None

@@ -33,6 +33,11 @@ class Trial:
     def contested_rows(self) -> int:
         return sum(len(labels) for _, _, labels in self._contested)
 
+    @property
+    def work(self) -> int:
+        """The decisions and inequalities that judging one selector takes."""
+        return self.contested_rows * self._compiled.events + len(self._compiled.limits)
+
     def table(self, selector: Selector) -> torch.Tensor:
         table = self._settled
         for batch, votes, labels in self._contested:

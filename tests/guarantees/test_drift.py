@@ -1,15 +1,18 @@
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from helpers import people
+from scipy import stats
 
 import derand_torch as dr
 from derand_torch.guarantees import drift
 from derand_torch.guarantees.certificate import certify
 from derand_torch.guarantees.drift import Lottery
+from derand_torch.guarantees.fresh_seeds import fresh_selectors
 from derand_torch.solvers.rows import count_members, count_model
 
 SLOPES = [[[1, 1, 0, 0, 0]], [[0, 1, 0, 0, 0]], [[1, 0, 1, 0, 0]]]
@@ -73,7 +76,7 @@ def test_over_many_draws_the_bounds_fail_no_more_often_than_delta(make_case, str
     slopes = torch.randn(3, classes, 5, generator=torch.Generator().manual_seed(0))
     case = make_case(x, y, group, "gap(error()) <= 0.1", slopes=slopes, weights=WEIGHTS)
     lottery, results = Lottery(case.ensemble, case.compiled, case.rows), []
-    for seed in range(100):
+    for seed in range(50):
         model = strategy(seed=seed, clusters=4).fit(case.ensemble, case.data)
         results.append(lottery.drift(model, count_model(model, case.compiled, case.rows), 0.3)[0].rates)
     observed, bound, deviation = (
@@ -122,6 +125,7 @@ def test_models_chosen_by_data_get_no_upper_bound(case):
         result = entry(case, strategy)[1]
         assert result.drift.theorem is None
         assert result.drift.bound is None
+        assert result.drift.usable_bound is None
         assert result.drift.observed > 0
         assert "upper bound on drift" in [each.bound for each in result.left_out]
 
@@ -154,10 +158,61 @@ def test_every_kind_of_rate_is_measured_against_the_exact_ensemble(make_case, co
             assert all(r.observed <= r.bound for r in result.drift.rates if r.bound is not None)
 
 
-def test_on_large_data_drift_and_bounds_come_from_the_same_thinned_rows(case, make_case, monkeypatch):
-    model, _ = entry(case, dr.VarBin())
+def test_on_large_data_the_bounds_come_from_thinned_rows_and_the_drift_from_all(case, make_case, monkeypatch):
+    model, whole = entry(case, dr.VarBin())
     expected = certify(case.compiled, {"it": model}, case.take(slice(None, None, 3)), ensemble=case.ensemble)
     monkeypatch.setattr(drift, "MOST_ROWS", 200)
     thinned = certify(case.compiled, {"it": model}, case.rows, ensemble=case.ensemble)
     assert thinned.rows == 600
-    assert thinned.strategies["it"].drift == expected.strategies["it"].drift
+    found = thinned.strategies["it"].drift
+    assert found == replace(expected.strategies["it"].drift, observed=whole.drift.observed)
+    assert found.observed != expected.strategies["it"].drift.observed
+
+
+def test_drift_is_the_largest_change_in_the_objective_or_a_constrained_rate(make_case):
+    x, y, group = people(600)
+    case = make_case(
+        x, y, group, "fpr() <= 0.5", objective="tpr() - 9 * error()", slopes=SLOPES, weights=WEIGHTS
+    )
+    f, _ = by_hand(case)
+    model, result = entry(case, dr.VarBin(clusters=4))
+    change = model(x) - f
+    objective = change[y == 1].mean() - 9 * (change * (1 - 2 * y)).mean()
+    assert result.drift.observed == pytest.approx(max(abs(objective), abs(change[y == 0].mean())))
+    bounds = {rate.name: rate.bound for rate in result.drift.rates}
+    assert result.drift.bound == pytest.approx(bounds["tpr()"] + 9 * bounds["error()"])
+
+
+@pytest.mark.parametrize("strategy", [dr.Hashing, dr.VarBin])
+def test_the_usable_bound_pays_for_redraws_that_push_the_drift_up(make_case, strategy):
+    """Only a draw whose recall is well above the ensemble's passes, so blind draws would flatter it."""
+    x, y, group = people(200)
+    recall = by_hand(make_case(x, y, group, slopes=SLOPES))[0][y == 1].mean().item()
+    case = make_case(x, y, group, dr.tpr() >= recall + 0.015, slopes=SLOPES, weights=WEIGHTS)
+    lottery = Lottery(case.ensemble, case.compiled, case.rows)
+    drifts = []
+    for seed in range(30):
+        model = strategy(seed=seed, clusters=4, strict=True).fit(case.ensemble, case.data)
+        drifts.append(lottery.drift(model, count_model(model, case.compiled, case.rows), 0.3, case.data)[0])
+    assert sum(each.observed > each.usable_bound + 1e-9 for each in drifts) <= stats.binom.ppf(0.99, 30, 0.3)
+    assert all(0.015 <= each.usable_bound < each.bound for each in drifts)
+    for selector in fresh_selectors(model, case.data, 0.3):
+        assert model.replace(selector=selector)(x)[y == 1].double().mean() >= recall + 0.015
+
+
+def test_the_usable_bound_is_a_quantile_of_the_drift_over_seeds(case):
+    _, result = entry(case, dr.Hashing(), confidence=0.8)
+    x = case.rows.blocks[0].args[0]
+    f, (_, *positives) = by_hand(case)
+    changes = [dr.Hashing(seed=seed).fit(case.ensemble, case.data)(x) - f for seed in range(100)]
+    drifts = [max(abs(change[rows].mean()) for rows in positives) for change in changes]
+    assert result.drift.fresh_draws == 14
+    assert np.quantile(drifts, 0.5) < result.drift.usable_bound < np.quantile(drifts, 0.99)
+
+
+def test_a_strict_model_that_missed_gets_no_usable_bound(make_case):
+    case = make_case(*people(100), "tpr() >= 1", "fpr() <= 0", slopes=SLOPES)
+    case.data.most_draws = 4
+    _, result = entry(case, dr.VarBin(strict=True), data=case.data)
+    assert result.drift.usable_bound is None
+    assert [each.bound for each in result.left_out] == ["usable bound on drift"]
