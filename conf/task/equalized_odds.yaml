@@ -2,3 +2,4 @@ _target_: derand_torch.app.tasks.Parity
 name: equalized_odds
 slack: 0.02  # the largest gap between any two groups
 confidence: null  # such as 0.9: tighten the constraints so that they hold on new data
+smoothing: null  # do not fit the noise of small groups; by default only with model=boosted

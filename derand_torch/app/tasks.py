@@ -23,6 +23,7 @@ class Task:
     name: str
     slack: float = 0.0
     confidence: float | None = None
+    smoothing: bool | None = None  # by default, only for boosted trees
 
     def is_regression(self) -> bool:
         return False

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from derand_torch.app.cache import Entry
 from derand_torch.app.modules import build_module
-from derand_torch.app.settings import leads
 from derand_torch.app.setup import Setup
 from derand_torch.app.trainer import fit_module
 from derand_torch.errors import DerandError, DerandWarning
@@ -27,8 +26,6 @@ from derand_torch.strategies.base import Strategy
 from derand_torch.training.derandomize import Derandomize
 from derand_torch.training.lagrangian import Lagrangian
 from derand_torch.training.searching import Searching
-
-__all__ = ["Fitted", "fit", "leads"]
 
 _STEPS_PER_ROUND = 5
 _PROXY_STEPS = 2000
@@ -108,6 +105,7 @@ def _unconstrained(setup: Setup, ensemble: Ensemble, entries: ExitStack) -> Dete
     torch.manual_seed(setup.config["seed"])
     module = build_module(setup, problem)
     pool = ensemble.pool
+    compiled = setup.compiled
     if not isinstance(module, Searching):  # a search begins with the unconstrained member
         last_only = Lagrangian("lp", every=2**31)
         entry = Entry(setup, to_json(problem))
@@ -116,15 +114,15 @@ def _unconstrained(setup: Setup, ensemble: Ensemble, entries: ExitStack) -> Dete
             fit_module(setup, module, last_only, entry=entry, steps=_REFERENCE_STEPS, title="Reference")
         assert last_only.ensemble is not None
         pool = last_only.ensemble.to_cpu().pool
-        assert pool is not None
-        if setup.task.has_own_objective():
-            return reference.best_member(pool, CompiledProblem(problem, setup.compiled.output, rows.labels))
+        compiled = CompiledProblem(problem, setup.compiled.output, rows.labels)
     assert pool is not None
+    if setup.task.has_own_objective():
+        return reference.best_member(pool, compiled)
     return reference.as_trained(pool, rows, setup.task.calibration(setup.dataset))
 
 
 def _entry(setup: Setup, entries: ExitStack) -> Entry:
-    entry = Entry(setup, [to_json(setup.compiled.problem), setup.config["solver"]])
+    entry = Entry(setup, [to_json(setup.compiled.problem), setup.config["solver"], setup.task.smoothing])
     entries.callback(entry.close)
     return entry
 

@@ -1,17 +1,19 @@
 """The steps that every door takes: candidates → ensemble → deterministic modules.
 
-The doors differ only in where their candidates come from: snapshots of a network (`candidates`), a search for
-heads on fixed scores (`searching`), or the user's hands (`given`).
+The doors differ only in where their candidates come from: snapshots of a network (`candidates`), a search
+on fixed scores (`thresholds`, `heads`), or the user's hands (`given`).
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from derand_torch.errors import DerandWarning
+from derand_torch.fitting import small_groups
+from derand_torch.fitting.smoothing import own_shares, smoothed
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
@@ -22,12 +24,18 @@ from derand_torch.strategies.base import FitData, Strategy
 
 
 def prepare(
-    problem: Problem, width: int, rows: Rows, get_validation: Callable[[], Rows] | None = None
+    problem: Problem,
+    width: int,
+    rows: Rows,
+    get_validation: Callable[[], Rows] | None = None,
+    *,
+    smoothing: bool = False,
 ) -> FitData:
     """Compile the problem on the `rows` that it is to be met on, for `width` scores a row."""
     rows = replace(rows, labels=_named_columns(problem, rows.labels))
     compiled = CompiledProblem.of(problem, width, rows.labels).fitted_to(rows.labels)
-    return FitData(rows, compiled, get_validation)
+    data = FitData(rows, compiled, get_validation)
+    return _smoothed(data) if smoothing else data
 
 
 def weigh(
@@ -43,19 +51,45 @@ def weigh(
     from derand_torch.solvers.review import review
 
     compiled = data.require_compiled("Weighing members")
-    if confidence is None:
-        ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
+    if confidence is not None:
+        ensemble = tighten(pool, data, confidence)
+    elif pool.weights is not None:
+        ensemble = Ensemble.of(pool, pool.weights)
     else:
-        ensemble = tighten(pool, compiled, data.validation, confidence)
-    for doubt in review(pool.terms, ensemble.pool_weights(), compiled, data.rows.labels):
-        warnings.warn(doubt, DerandWarning, stacklevel=2)
+        ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
+    labels = (data.counted_rows or data.rows).labels
+    _warn(review(pool.terms, ensemble.pool_weights(), compiled, labels))
+    _warn(small_groups.unsupported(compiled, labels, ensemble.training_terms()))
     return ensemble
 
 
 def derandomize(
     ensemble: Ensemble, data: FitData, strategies: Mapping[str, Strategy]
 ) -> dict[str, Deterministic]:
-    return {name: strategy.fit(ensemble, data) for name, strategy in strategies.items()}
+    if ensemble.margins is not None:
+        from derand_torch.guarantees.confidence import with_margins
+
+        ensemble, data = with_margins(ensemble, data)
+    models = {name: strategy.fit(ensemble, data) for name, strategy in strategies.items()}
+    if data.counted_rows is not None and ensemble.margins is None:
+        _warn(small_groups.left_unmet(models, data))
+    return models
+
+
+def _smoothed(data: FitData) -> FitData:
+    """For members that share no cell chances of their own, some are fitted for this alone."""
+    from derand_torch.fitting.chances import Cells, ChanceModel
+
+    compiled = data.require_compiled("Smoothing")
+    cells = Cells(compiled, data.rows)
+    if data.rows.is_sample or not len(compiled.limits) or (own_shares(data) == 1).all():
+        return data
+    return smoothed(data, ChanceModel().fit(cells)(cells.x), cells.places)
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, DerandWarning, stacklevel=3)
 
 
 def _named_columns(problem: Problem, labels: Labels) -> Labels:

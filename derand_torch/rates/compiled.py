@@ -81,10 +81,7 @@ class CompiledProblem:
         linear = inequalities(problem, {name: groups_of(levels, name, labels) for name in compared}, classes)
         self._adopt(linear)
         self.absent = torch.zeros(len(self.rates), dtype=torch.bool)
-        self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
-        self.cells = cells_of(self.rates, output.classes, levels)
-        self.matrix = count_matrix(self.rates, self.cells, output, self.edges, levels)
-        self._transposed = self.matrix.t().coalesce()
+        self._set_counting()
 
     @staticmethod
     def of(problem: Problem, width: int, labels: Labels) -> "CompiledProblem":
@@ -119,11 +116,26 @@ class CompiledProblem:
     def leaving_out(self, absent: Tensor) -> "CompiledProblem":
         reduced = copy(self)
         reduced.absent = absent
-        reduced._adopt(self._inequalities.without(absent))
+        reduced._adopt(self.linear.without(absent))
         return reduced
 
+    def rewritten(self, linear: Inequalities, absent: Tensor) -> "CompiledProblem":
+        """The same problem and output, over other rates."""
+        other = copy(self)
+        other._adopt(linear)
+        other.absent = absent
+        other._set_counting()
+        return other
+
+    def _set_counting(self) -> None:
+        levels = self.problem.levels
+        self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
+        self.cells = cells_of(self.rates, self.output.classes, levels)
+        self.matrix = count_matrix(self.rates, self.cells, self.output, self.edges, levels)
+        self._transposed = self.matrix.t().coalesce()
+
     def _adopt(self, linear: Inequalities) -> None:
-        self._inequalities = linear
+        self.linear = linear
         self.rates = linear.rates
         self.class_rates = linear.class_rates
         self.goal = linear.goal
@@ -195,7 +207,7 @@ class CompiledProblem:
         worst = worst.scatter_reduce(
             0, self.owner[self.stated], excess[self.stated].nan_to_num(-torch.inf, neginf=-torch.inf), "amax"
         )
-        gaps = (rates[self._inequalities.pairs[:, 0]] - rates[self._inequalities.pairs[:, 1]]).abs()
+        gaps = (rates[self.linear.pairs[:, 0]] - rates[self.linear.pairs[:, 1]]).abs()
         return Figures(
             objective=self.loss(terms).item() * (-1 if self.problem.maximize else 1),
             violation=self.violation(terms).item(),

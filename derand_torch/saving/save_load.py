@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+import derand_torch.kernels.heads  # noqa: F401  (registers its tags)
 from derand_torch import __version__
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from derand_torch.errors import DerandError
 from derand_torch.rates.cells import ROWS
+from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.solvers import frank_wolfe
 from derand_torch.solvers.column_generation import PENALTY, price
 from derand_torch.solvers.mixing import mix
 
@@ -26,8 +29,10 @@ class Responses(NamedTuple):
     multipliers: Tensor  # those that it responds to, of the goal and then of the limits
 
 
-def best_responses(compiled: CompiledProblem, row_counts: Tensor, respond: Responder) -> Responses:
-    """The members that the best mixture needs."""
+def best_responses(
+    compiled: CompiledProblem, row_counts: Tensor, respond: Responder, patience: int = 1
+) -> Responses:
+    """The members that the best mixture needs. It stops after `patience` rounds in a row without a gain."""
     goal = compiled.goal
     limits = compiled.limits
     found: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -43,12 +48,39 @@ def best_responses(compiled: CompiledProblem, row_counts: Tensor, respond: Respo
     for sign in (1, -1):  # accept nobody, and everybody
         add(unconstrained, sign * torch.ones_like(row_counts[:, :ROWS]))
     centre = unconstrained
+    idle = 0
     for _ in range(_MOST_ROUNDS):
         terms = torch.stack([terms for _, terms, _ in found])
         weights, _, duals = mix(terms, goal, limits, penalty=PENALTY)
         saving = weights @ terms - add(duals)
-        if duals @ torch.cat([goal(saving), limits(saving)]) < _GOOD_ENOUGH:
+        gained = duals @ torch.cat([goal(saving), limits(saving)]) >= _GOOD_ENOUGH
+        idle = 0 if gained else idle + 1
+        if idle >= (patience if len(limits) else 1):
             break
         centre = centre.lerp(duals, 0.3)  # duals swing widely; a column from their average saves rounds
         add(centre)
+    return _stacked(found)
+
+
+def class_mean_responses(
+    compiled: CompiledProblem, row_counts: Tensor, respond: Responder
+) -> tuple[Responses, Tensor]:
+    """Frank-Wolfe's members for a mean of the class accuracies, and their weights."""
+    mean = compiled.problem.objective
+    if not isinstance(mean, ClassMean) or len(compiled.limits):
+        raise DerandError(f"{mean} can be maximised only without constraints. Leave them out.")
+    places = torch.tensor(compiled.class_rates)
+    accuracy = torch.full((len(places),), 1 / len(places), dtype=torch.float64)
+    found = []
+    for round_ in range(1, frank_wolfe.MEMBERS + 1):
+        of_terms = torch.zeros(2 * len(compiled.rates) + 1, dtype=torch.float64)
+        of_terms[places] = -frank_wolfe.gradient(mean.name, accuracy, round_)
+        parameters, table = respond(compiled.costs(of_terms, row_counts)[:, :ROWS])
+        terms = compiled.terms(table)
+        found.append((parameters, terms, terms.new_zeros(0)))
+        accuracy = accuracy.lerp(compiled.values(terms)[places], 2 / (round_ + 1))
+    return _stacked(found), frank_wolfe.step_weights(len(found))
+
+
+def _stacked(found: list[tuple[Tensor, Tensor, Tensor]]) -> Responses:
     return Responses(*(torch.stack(column) for column in zip(*found, strict=True)))

@@ -13,12 +13,14 @@ from derand_torch.kernels.members import Members
 class Pool:
     """Every candidate member that training kept, with its `terms` on the training rows.
 
-    `trained` `[members]` is false for the constants that seed the pool.
+    `trained` `[members]` is false for the constants that seed the pool. `weights` are given where the
+    search that found the members has fixed their mixture too.
     """
 
     members: Members
     terms: Tensor
     trained: Tensor
+    weights: Tensor | None = None
 
     @staticmethod
     def of(members: Members, terms: Tensor) -> "Pool":
@@ -27,21 +29,28 @@ class Pool:
 
 
 @dataclass(frozen=True)
+class Margins:
+    sizes: Tensor  # by how much each stated limit is tightened
+    pooled: bool  # whether that is on all rows, and not only on the validation rows
+    terms: Tensor  # the pool's, on both sets of rows
+
+
+@dataclass(frozen=True)
 class Ensemble:
     """A lottery: for each decision, member j is drawn with probability `weights[j]`.
 
     An ensemble that came from training knows its `pool` and which of those members it has `chosen`.
-    `margins` `[forms]` says by how much each inequality was tightened on held-out rows, if it was.
+    It has `margins` if its weights were chosen for a confidence, and so on the validation rows too.
     """
 
     members: Members
     weights: Tensor
     pool: Pool | None = None
     chosen: Tensor | None = None
-    margins: Tensor | None = None
+    margins: Margins | None = None
 
     @staticmethod
-    def of(pool: Pool, weights: Tensor, margins: Tensor | None = None) -> "Ensemble":
+    def of(pool: Pool, weights: Tensor, margins: Margins | None = None) -> "Ensemble":
         """Keep the members of `pool` that have any weight."""
         used = (weights > 1 / RANGE).nonzero()[:, 0]
         return Ensemble(pool.members.subset(used), weights[used] / weights[used].sum(), pool, used, margins)

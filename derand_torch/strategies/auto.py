@@ -49,11 +49,7 @@ class Auto(Strategy):
 
         def judge(name: str, model: Deterministic) -> _Candidate:
             terms = compiled.terms(count_model(model, compiled, rows))
-            violation = compiled.violation(terms).item()
-            if ensemble.margins is not None:
-                held_out = compiled.terms(count_model(model, compiled, data.validation))
-                violation = max(violation, (compiled.excess(held_out) + ensemble.margins).max().item())
-            return _Candidate(name, model, violation, compiled.loss(terms).item())
+            return _Candidate(name, model, compiled.violation(terms).item(), compiled.loss(terms).item())
 
         def shortfall(candidate: _Candidate) -> tuple[float, float]:
             return max(candidate.violation, unavoidable), max(candidate.loss, good_loss)

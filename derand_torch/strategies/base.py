@@ -27,6 +27,8 @@ class FitData:
         rows: Those on which the constraints are measured.
         compiled: The problem on them, if there is one.
         cluster_rows: Those that clusters are fitted to, where they are not `rows`.
+        counted_rows: The rows as they came, where `rows` are smoothed.
+        validation_repeats_rows: Whether the validation rows are `rows` again, if with other scores.
         most_draws: How often a strict strategy may draw, where the door has a limit of its own.
     """
 
@@ -34,6 +36,8 @@ class FitData:
     compiled: CompiledProblem | None = None
     get_validation: Callable[[], Rows] | None = None
     cluster_rows: Rows | None = None
+    counted_rows: Rows | None = None
+    validation_repeats_rows: bool = False
     most_draws: int | None = None
 
     def space(self, members: Members) -> Space:

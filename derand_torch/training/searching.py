@@ -1,12 +1,17 @@
 """Modules whose members are searched for on fixed scores, so that no gradient is needed."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import lightning as L
 
-from derand_torch.fitting.sampling import MAX_ROWS
+from derand_torch.errors import DerandWarning
+from derand_torch.fitting.chances import ChanceModel
+from derand_torch.fitting.heads import fit_heads
+from derand_torch.fitting.sampling import MAX_BYTES
 from derand_torch.fitting.thresholds import Found, thresholds_on_feature
+from derand_torch.kernels.heads import CellChances, Heads
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem
@@ -17,7 +22,7 @@ from derand_torch.strategies.base import FitData
 class Searching(L.LightningModule):
     """`Lagrangian` calls `search` in place of taking snapshots. Batches are those of `Linear`."""
 
-    max_rows = MAX_ROWS
+    max_rows = 2**62  # a search passes over the rows only a few times, so only memory limits them
 
     def __init__(self, problem: Problem, outputs: int) -> None:
         super().__init__()
@@ -42,8 +47,6 @@ class Searching(L.LightningModule):
 class Thresholds(Searching):
     """Thresholds on one feature. With the one-hot `group_features`, each group has its own."""
 
-    max_rows = 2**62  # a search costs little more than one sort, so only memory limits the rows
-
     def __init__(self, problem: Problem, feature: int, group_features: Sequence[int] = ()) -> None:
         super().__init__(problem, outputs=1)
         self.feature = feature
@@ -51,3 +54,32 @@ class Thresholds(Searching):
 
     def search(self, data: FitData) -> Found:
         return thresholds_on_feature(data, self.feature, self.group_features)
+
+
+class Boosted(Searching):
+    """Linear heads on boosted chances. Its checkpoint holds the trees, so resuming does not boost again."""
+
+    def __init__(self, problem: Problem, outputs: int, model: ChanceModel, smoothing: bool = True) -> None:
+        super().__init__(problem, outputs)
+        self.chance_model = model
+        self.smoothing = smoothing
+        self._scorer: CellChances | None = None
+
+    def search(self, data: FitData) -> Found:
+        if data.rows.is_sample:
+            message = (
+                f"The training rows' features exceed {MAX_BYTES / 2**30:g} GB, so the trees and heads "
+                f"are fitted on a weighted sample of {len(data.rows):,} rows. The figures count every row."
+            )
+            warnings.warn(message, DerandWarning, stacklevel=1)
+        found = fit_heads(data, self.chance_model, smoothing=self.smoothing, scorer=self._scorer)
+        bank = found.pool.members.bank
+        assert isinstance(bank, Heads)
+        vars(self)["_scorer"] = bank.scorer  # not as a submodule, which a new module's weights would lack
+        return found
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["scorer"] = self._scorer
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        vars(self)["_scorer"] = checkpoint["scorer"]

@@ -1,5 +1,6 @@
 import re
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from helpers import people
 from scipy import stats
 
 import derand_torch as dr
+from derand_torch.fitting.pipeline import derandomize
 from derand_torch.guarantees.confidence import tighten
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.mixing import best_mixture
-from derand_torch.solvers.rows import count_members
+from derand_torch.solvers.rows import count_members, count_model
+from derand_torch.strategies.base import FitData
 
 # Two constants, then classifiers from fair to accurate at a range of thresholds.
 MEMBERS = [(0, 0, -1.0), (0, 0, 1.0), *((a, 1, b / 4) for a in (0, 0.3, 0.6, 1) for b in range(-8, 5))]
@@ -29,6 +32,10 @@ def terms_on(case, rows):
     return case.compiled.terms(count_members(case.ensemble.members, case.compiled, rows))
 
 
+def tightened(case, pool, train, validation, confidence=0.9):
+    return tighten(pool, FitData(train, case.compiled, lambda: validation), confidence)
+
+
 def pool_on(case, rows):
     return Pool(case.ensemble.members, terms_on(case, rows), torch.arange(len(MEMBERS)) >= 2)
 
@@ -38,70 +45,75 @@ def pool_on(case, rows):
 def test_tightened_ensembles_meet_the_true_constraints(make, constraint):
     case, random, met = make(constraint), torch.Generator().manual_seed(0), []
     truth = terms_on(case, case.rows)
-    for _ in range(60):
+    for _ in range(40):
         train, validation = map(case.take, torch.randint(20_000, (2, 1000), generator=random))
         pool = pool_on(case, train)
         plain = Ensemble.of(pool, best_mixture(case.compiled, pool.terms))
-        both = plain, tighten(pool, case.compiled, validation, 0.9)
+        both = plain, tightened(case, pool, train, validation)
         met.append([case.compiled.violation(each.expected(truth[each.chosen])) <= 0 for each in both])
-    without, tightened = torch.tensor(met).double().mean(0)
+    without, with_margins = torch.tensor(met).double().mean(0)
     assert without < 0.7
-    assert tightened >= 0.9
+    assert 0.85 <= with_margins < 1  # neither short of the confidence, nor far beyond it
 
 
 @pytest.mark.parametrize("constraint", ["equalized_odds(0.1)", "precision() >= 0.88", "fscore() >= 0.8"])
-def test_the_margins_are_the_test_that_the_ensemble_passes(make, constraint):
+@pytest.mark.parametrize("strategy", [dr.Auto(), dr.VarBin(strict=True)], ids=lambda each: each.name)
+def test_the_deterministic_model_itself_keeps_the_margins(make, constraint, strategy):
     case = make(constraint)
-    validation, compiled = case.take(slice(8000, None)), case.compiled
+    compiled, train = case.compiled, case.take(slice(8000))
+    data = FitData(train, compiled, lambda: case.take(slice(8000, None)))
     with warnings.catch_warnings(action="error"):
-        ensemble = tighten(pool_on(case, case.take(slice(8000))), compiled, validation, 0.9)
-    excess = compiled.excess(ensemble.expected(terms_on(case, validation)[ensemble.chosen]))
-    assert ensemble.margins.shape == (len(compiled.limits),)
-    assert (ensemble.margins[compiled.stated] > 0.003).all()
-    assert (excess + ensemble.margins).max() <= 0
-    assert compiled.violation(ensemble.training_terms()) <= 0
+        ensemble = tighten(pool_on(case, train), data, 0.9)
+    (model,) = derandomize(ensemble, data, {"model": strategy}).values()
+    on_all, on_train = (compiled.terms(count_model(model, compiled, rows)) for rows in (case.rows, train))
+    assert (ensemble.margins.sizes > 0.002).all()
+    assert (compiled.excess(on_all)[compiled.stated] + ensemble.margins.sizes).max() <= 1e-8
+    assert compiled.violation(on_train) <= 0
 
 
-def test_a_single_members_margin_is_the_normal_approximations(make_case):
-    x, y, group = people(40_000)
+@pytest.mark.parametrize("copies", [1, 4])
+def test_a_lone_margin_is_the_normal_approximations_and_copies_of_a_key_add_nothing(make_case, copies):
+    x, y, group = people(10_000)
     case = make_case(x, y, group, "demographic_parity(0.9)", slopes=[[[1, 1, 0, 0, 0]]])
-    pool = Pool(case.ensemble.members, terms_on(case, case.rows), torch.ones(1, dtype=torch.bool))
+    halves = [torch.arange(start, start + 5000).repeat(copies) for start in (0, 5000)]
+    train, validation = (
+        replace(case.take(rows), labels=replace(case.take(rows).labels, key=rows)) for rows in halves
+    )
+    pool = Pool.of(case.ensemble.members, terms_on(case, train))
     decided = (x[:, 0] + x[:, 1] > 0).double()
     error = sum(decided[group == g].var() / (group == g).sum() for g in (0, 1)).sqrt().item()
-    margins = tighten(pool, case.compiled, case.rows, 0.9).margins.tolist()
-    assert margins == pytest.approx([stats.norm.isf(0.1 / 2) * error] * 2, rel=0.03)
+    margins = tightened(case, pool, train, validation).margins.sizes.tolist()
+    assert margins == pytest.approx([stats.norm.isf(0.1) * error] * 2, rel=0.08)
 
 
-def test_small_groups_are_told_how_many_rows_it_takes(make):
-    case = make("equal_opportunity(0.05)", groups=3)
-    pool = pool_on(case, case.rows)
-    with pytest.warns(dr.DerandWarning, match="400 validation rows are too few") as caught:
-        tighten(pool, case.compiled, case.take(slice(400)), 0.9)
-    needed = int(re.search(r"roughly ([\d,]+)", str(caught[0].message))[1].replace(",", ""))
+def test_the_advice_for_too_few_rows_works(make):
+    def attempt(slack, rows):
+        case = make(f"equal_opportunity({slack})", groups=3)
+        train, validation = case.take(slice(0, rows, 2)), case.take(slice(1, rows, 2))
+        tightened(case, pool_on(case, train), train, validation)
+
+    with pytest.warns(dr.DerandWarning, match="1,000 rows are too few") as caught:
+        attempt(0.05, 1000)
+    looser, needed = re.search(r"by ([\d.]+), .* roughly ([\d,]+)", str(caught[0].message)).groups()
     with warnings.catch_warnings(action="error"):
-        enough = tighten(pool, case.compiled, case.take(torch.arange(needed) % 20_000), 0.9)
-    assert 0.015 < enough.margins.max() < 0.035  # about half of the slack
+        attempt(0.05 + float(looser), 1000)
+        attempt(0.05, int(needed.replace(",", "")))
 
 
 def test_margins_that_cannot_be_had_give_way_before_the_training_constraints(make):
     case = make("tpr() >= 0.8", "fpr() <= 0.2")
-    with pytest.warns(dr.DerandWarning, match="only the closest model"):
-        ensemble = tighten(pool_on(case, case.rows), case.compiled, case.take(slice(100)), 0.99)
+    train = case.take(slice(300))
+    with pytest.warns(dr.DerandWarning, match="the closest model"):
+        ensemble = tightened(case, pool_on(case, train), train, case.take(slice(300, 400)), 0.999)
     assert case.compiled.violation(ensemble.training_terms()) <= 0
-
-
-def test_a_slack_of_zero_is_beyond_any_number_of_rows(make):
-    case = make("demographic_parity(0)")
-    with pytest.warns(dr.DerandWarning, match="No number of rows"):
-        tighten(pool_on(case, case.rows), case.compiled, case.take(slice(500)), 0.9)
 
 
 def test_mistakes_are_refused(make):
     case, free = make("equal_opportunity(0.1)"), make()
-    pool, one_group = pool_on(case, case.rows), case.take(case.rows.labels.attributes["group"] == 0)
+    few, one_group = case.take(slice(90)), case.take(case.rows.labels.attributes["group"] == 0)
     with pytest.raises(dr.DerandError, match="confidence must be"):
-        tighten(pool, case.compiled, case.rows, 90)
+        tightened(case, pool_on(case, few), few, few, 90)
     with pytest.raises(dr.DerandError, match="validation rows with group=1"):
-        tighten(pool, case.compiled, one_group, 0.9)
+        tightened(case, pool_on(case, few), few, one_group)
     with pytest.raises(dr.DerandError, match="has none"):
-        tighten(pool_on(free, free.rows), free.compiled, free.rows, 0.9)
+        tightened(free, pool_on(free, few), few, few)

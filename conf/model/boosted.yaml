@@ -1,0 +1,3 @@
+# Gradient-boosted scores under a constrained head. It estimates the group from the features.
+name: boosted
+score: null  # a column with your own model's chance of a positive, in place of the boosted one

@@ -1,0 +1,92 @@
+"""What the user should hear about groups that have too few rows for a constraint."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.expressions import spell
+from derand_torch.rates.labels import Labels
+from derand_torch.solvers.rows import count_model
+from derand_torch.strategies.base import FitData
+
+_NOTICEABLE = 0.04  # a standard error; smaller ones are the ordinary business of the certificate
+_MOST_NOTES = 3
+
+
+class _Weakest(NamedTuple):
+    """A constraint's noisiest inequality."""
+
+    error: float
+    slack: float
+    rows: str  # its rate with the fewest, in words
+
+
+def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Iterator[str]:
+    """For the constraints whose slack is lost in the sampling error of a model with these `terms`."""
+    weakest = _weakest(compiled, labels, terms)
+    lost = [(index, each) for index, each in weakest.items() if each.error > max(each.slack, _NOTICEABLE)]
+    for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
+        supported = min(1.0, math.ceil(200 * each.error) / 100)
+        yield (
+            f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves it by about "
+            f"{each.error:.2f}. These rows can support a slack of about {supported:g}. Ask for that, "
+            "merge the group with another (for a table, by dataset.min_group_size), or bring more rows."
+        )
+
+
+def left_unmet(models: Mapping[str, Deterministic], data: FitData) -> Iterator[str]:
+    """For a model that meets a constraint on smoothed rates, and misses it on the counted ones."""
+    compiled = data.require_compiled("Smoothing")
+    assert data.counted_rows is not None
+    name, model = list(models.items())[-1]  # the one that stands for a run
+    counted = compiled.terms(count_model(model, compiled, data.counted_rows))
+    excess = compiled.figures(counted).excess
+    smoothed = compiled.figures(compiled.terms(count_model(model, compiled, data.rows))).excess
+    weakest = _weakest(compiled, data.counted_rows.labels, counted)
+    for index in ((excess > 0) & (smoothed < excess)).nonzero()[:_MOST_NOTES, 0].tolist():
+        how = "on purpose" if smoothed[index] <= 0 else "partly on purpose"
+        yield (
+            f"{name} exceeds {compiled.problem.constraints[index]} by {excess[index]:.3f} on the training "
+            f"rows {how}. It rests on {weakest[index].rows}, and fitting their noise would "
+            "make it worse on new rows. To meet it as counted, set task.smoothing=false "
+            "(in Python, smoothing=False)."
+        )
+
+
+def _weakest(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> dict[int, _Weakest]:
+    """By the index of the constraint. Errors are binomial, on Kish's effective number of rows."""
+    limits = compiled.limits[compiled.stated]
+    rows = compiled.counts(compiled.row_counts(replace(labels, weight=None))).perfect
+    effective = rows
+    if labels.weight is not None:
+        total = compiled.counts(compiled.row_counts(labels)).perfect
+        effective = (
+            total.square()
+            / compiled.counts(compiled.row_counts(replace(labels, weight=labels.weight**2))).perfect
+        )
+    # Pulled towards a half, since two hits in two rows do not show a rate that is certain.
+    rate = (compiled.values(terms).nan_to_num(0.5).clamp(0, 1) * effective + 2) / (effective + 4)
+    is_share = torch.tensor([each.definition.binomial for each in compiled.rates])
+    variance = (rate * (1 - rate) / effective * is_share).nan_to_num(0.0, 0.0)
+    is_rate = (limits.index >= 0) & (limits.index < len(compiled.rates))
+    index = limits.index * is_rate
+    parts = variance[index] * limits.weight.square() * is_rate
+    # Only where rates are compared is the constant a slack.
+    slack = -(limits.weight * ~is_rate).sum(1) * (is_rate.sum(1) > 1)
+    errors = parts.sum(1).sqrt()
+    owner = compiled.owner[compiled.stated]
+    found = {}
+    for constraint in owner.unique().tolist():
+        form = torch.where(owner == constraint, errors, -1).argmax()
+        fewest = int(index[form, parts[form].argmax()])
+        own = compiled.rates[fewest]
+        where = " and ".join(f"{name}={spell(value)}" for name, value in own.where)
+        words = f"{round(rows[fewest].item()):,} {own.definition.needs}{where and f' with {where}'}"
+        found[constraint] = _Weakest(errors[form].item(), slack[form].item(), words)
+    return found
