@@ -13,8 +13,10 @@ from omegaconf import OmegaConf
 from derand_torch.app.outcome import Outcome
 from derand_torch.app.report import PLOTS, write_report
 from derand_torch.app.settings import Config
+from derand_torch.fitting.calibration import calibrate
 from derand_torch.rates.problem import Problem
 from derand_torch.saving.folder import DESCRIPTION, WEIGHTS
+from derand_torch.saving.reasons import ordinary_values
 from derand_torch.saving.save_load import save
 
 _EVIDENCE = ("results.csv", "splits.csv", "frontier.csv", "certificate.json", "report.html", "config.yaml")
@@ -27,8 +29,8 @@ def planned_files(strategies: Iterable[str]) -> list[str]:
 
 
 def write_files(out: Path, outcome: Outcome, problem: Problem) -> None:
-    for name, model in outcome.models.items():
-        save(model, out / "models" / name, schema=outcome.dataset.schema, problem=problem, strategy=name)
+    _write_models(out / "models", outcome, problem)
+    outcome = outcome.saved_in(out / "models")
     outcome.results.to_csv(out / "results.csv", index=False)
     if len(outcome.frontier):
         outcome.frontier.to_csv(out / "frontier.csv", index=False)
@@ -42,6 +44,18 @@ def write_files(out: Path, outcome: Outcome, problem: Problem) -> None:
     (out / "certificate.json").write_text(text + "\n", encoding="utf-8")
     (out / "config.yaml").write_text(config_text(outcome.config), encoding="utf-8")
     write_report(outcome, out)
+
+
+def _write_models(folder: Path, outcome: Outcome, problem: Problem) -> None:
+    """Each with what its scores and reasons need."""
+    schema = outcome.dataset.schema
+    # A network is surer of its own training rows than it may be of others.
+    held_out = outcome.rows.get("val", outcome.rows["train"])
+    for name, model in outcome.models.items():
+        calibrate(model, held_out)
+        ordinary = ordinary_values(model, schema, outcome.dataset.splits["train"].x)
+        model.origin = {**model.origin, "ordinary": ordinary}
+        save(model, folder / name, schema=schema, problem=problem, strategy=name)
 
 
 def config_text(config: Config) -> str:

@@ -80,7 +80,8 @@ class Run:
                 self.id, [DatasetInput(source, [InputTag("mlflow.data.context", "training")])]
             )
             self.client.log_artifacts(self.id, str(files))
-            model_id = log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen)
+            unread = [name for name, role, _ in data.summary if role in ("left out", "dropped")]
+            model_id = log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen, unread)
             self._log(metrics=list(_figures(outcome, outcome.chosen)), model_id=model_id)
             self.client.set_terminated(self.id, "FINISHED")
 

@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -18,9 +18,12 @@ from derand_torch.errors import DerandError
 from derand_torch.saving.model import Model
 from derand_torch.saving.save_load import load
 from derand_torch.tables.reader import read_chunks
+from derand_torch.tables.text import column_names, fold_name
 
 _PACKAGE = Path(__file__).parents[1]
 _NEEDS = ("mlflow", "numpy", "pandas", "platformdirs", "pyarrow", "safetensors", "torch")
+_PARAMS = {"keep": ("string", ""), "score": ("boolean", False), "reasons": ("long", 0)}  # type and default
+_ID = "id"
 _LOADER_NAME = "derand_torch_loader"
 # The model brings the package's code along, for environments in which it is not installed.
 _LOADER = """\
@@ -41,8 +44,19 @@ class Served:
         _accept_csv()
 
     def predict(self, rows: Any, params: dict[str, Any] | None = None) -> Any:
+        """With any of `_PARAMS` set, the answer is the table that `derand predict` writes."""
+        asked = {name: value for name, value in (params or {}).items() if name in _PARAMS and value}
         with _as_bad_request():
-            return self.model.predict(rows)
+            if not asked:
+                return self.model.predict(rows)
+            keep = column_names(asked.pop("keep", ""))
+            if absent := [name for name in keep if name not in rows]:
+                raise DerandError(
+                    f"The column {absent[0]!r} cannot be kept: the request lacks it, or MLflow dropped it "
+                    f"because the model's signature does. Send it under the name {_ID!r}."
+                )
+            table = self.model.decide(rows, keep=keep, **asked)
+            return table.astype(object).where(table.notna(), None)  # JSON has no NaN
 
 
 def _accept_csv() -> None:
@@ -64,7 +78,7 @@ def _accept_csv() -> None:
         with _as_bad_request(), TemporaryDirectory() as scratch:
             file = Path(scratch, "request.csv")
             file.write_bytes(csv_input.read().encode())
-            return pd.concat(read_chunks(file, expected=schema.input_names()))
+            return pd.concat(read_chunks(file, expected=schema.required_input_names()))
 
     scoring_server.parse_csv_input = parse
 
@@ -80,7 +94,7 @@ def _as_bad_request() -> Iterator[None]:
         raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
-def log_mlflow_model(client: Any, run_id: str, model_folder: str | Path) -> str:
+def log_mlflow_model(client: Any, run_id: str, model_folder: str | Path, unread: Sequence[str] = ()) -> str:
     """Log a saved model as the run's model, and return its id. Its URI is runs:/RUN_ID/model."""
     from mlflow.entities import LoggedModelOutput
 
@@ -92,7 +106,7 @@ def log_mlflow_model(client: Any, run_id: str, model_folder: str | Path) -> str:
     try:
         with TemporaryDirectory() as scratch:
             folder = Path(scratch, "model")
-            save_mlflow_model(model_folder, folder, run_id, model_id)
+            save_mlflow_model(model_folder, folder, run_id, model_id, unread)
             client.log_model_artifacts(model_id, str(folder))
             client.log_artifacts(run_id, str(folder), "model")  # the registry looks for runs:/ URIs here
         client.log_outputs(run_id, [LoggedModelOutput(model_id, step=0)])
@@ -103,16 +117,24 @@ def log_mlflow_model(client: Any, run_id: str, model_folder: str | Path) -> str:
 
 
 def save_mlflow_model(
-    model_folder: str | Path, destination: str | Path, run_id: str | None = None, model_id: str | None = None
+    model_folder: str | Path,
+    destination: str | Path,
+    run_id: str | None = None,
+    model_id: str | None = None,
+    unread: Sequence[str] = (),
 ) -> None:
-    """Write MLflow's folder directly: its own `save_model` spends seconds on what is known here."""
+    """Write MLflow's folder directly: its own `save_model` spends seconds on what is known here.
+
+    MLflow drops the columns that a signature lacks. So that a request can `keep` its ids, the signature
+    has the `unread` columns of the training table, and one named `id`, as optional inputs.
+    """
     import mlflow.models
     import mlflow.pyfunc
     import yaml
 
     model = load(model_folder)
     described = mlflow.models.Model(
-        artifact_path="model", run_id=run_id, model_id=model_id, signature=_signature(model)
+        artifact_path="model", run_id=run_id, model_id=model_id, signature=_signature(model, unread)
     )
     mlflow.pyfunc.add_to_model(
         described,
@@ -160,10 +182,10 @@ def _requirements(model: Model) -> list[str]:
     return [*pinned, "rich", "sentence-transformers"] if embeds else pinned
 
 
-def _signature(model: Model) -> Any:
+def _signature(model: Model, unread: Sequence[str]) -> Any:
     """Cells are untyped, since MLflow's own types refuse 3 for 3.0, and the schema checks them anyway."""
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
     from mlflow.types.schema import AnyType, Array
 
     if model.schema is None or not model.schema.inputs:
@@ -172,7 +194,12 @@ def _signature(model: Model) -> Any:
     labels = {kinds.get(type(label), "string") for label in model.schema.classes} or {"double"}
     label = ColSpec(labels.pop() if len(labels) == 1 else AnyType()).type
     output = model.module.members.output
+    needed = model.schema.inputs
+    optional = [
+        name for name in dict.fromkeys([*unread, _ID]) if fold_name(name) not in map(fold_name, needed)
+    ]
     return ModelSignature(
-        Schema([ColSpec(AnyType(), name) for name in model.schema.inputs]),
+        Schema([ColSpec(AnyType(), name, required=name in needed) for name in [*needed, *optional]]),
         Schema([ColSpec(Array(label) if output.kind == "binary" and output.width > 1 else label)]),
+        ParamSchema([ParamSpec(name, *spec) for name, spec in _PARAMS.items()]),
     )

@@ -1,5 +1,6 @@
 """A deterministic module together with what it takes to use it on raw rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,19 @@ from torch import Tensor, nn
 
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
+from derand_torch.fitting.calibration import label_chances
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.problem import Problem
+from derand_torch.saving.inspectable import Inspectable
+from derand_torch.saving.reasons import reason_columns
+from derand_torch.tables.text import find_columns
 from derand_torch.tables.values import to_keys
 
+_SCORE_DECIMALS = 8  # the last bits of a network's margin may differ between batches
 
-class Model(nn.Module):
+
+class Model(nn.Module, Inspectable):
     """What `load` returns. Call it on tensors, as its `module` is called, or `predict` on raw rows."""
 
     def __init__(
@@ -30,6 +37,7 @@ class Model(nn.Module):
         self.schema = schema
         self.problem = problem
         self.strategy = strategy
+        self.checksum: str | None = None  # of the folder that it was loaded from
         self.eval()
 
     @property
@@ -42,8 +50,11 @@ class Model(nn.Module):
     def encode(self, frame: Any, key: Any = None) -> tuple[Tensor, Tensor | None]:
         """The `x` and `key` that the module, or a graph exported from it, takes for these rows.
 
-        A model with a schema reads both from a DataFrame's columns. Any other takes numbers, and `key`.
+        A model with a schema reads both from a DataFrame's columns, or from an array whose columns are
+        `schema.inputs`, as SHAP passes rows. Any other takes numbers, and `key`.
         """
+        if self.schema and isinstance(frame, np.ndarray):
+            frame = _named(frame, self.schema.inputs)
         x, found = (
             self.schema.encode(frame) if self.schema else (_numbers(frame, self.module.members.row), None)
         )
@@ -56,20 +67,64 @@ class Model(nn.Module):
 
     def explain(self, frame: Any, key: Any = None) -> pd.DataFrame:
         """Each row's prediction, the member and cluster that decided, and what the ensemble would say."""
-        x, key = self.encode(frame, key)
-        table = self.table(x, key, explain=True)
-        return table.set_axis(frame.index) if isinstance(frame, pd.DataFrame) else table
+        return self.decide(frame, key, explain=True)
 
-    def table(self, x: Tensor, key: Tensor | None, explain: bool) -> pd.DataFrame:
-        """The columns that `derand predict` writes for encoded rows."""
-        if not explain:
-            return pd.DataFrame(_columns("prediction", self._decode(self.module(x, key=key))))
-        decision, member, cluster, probability = self.module.explain(x, key=key)
+    def predict_score(self, frame: Any) -> np.ndarray:
+        """The model's estimate that each row's label is positive. It is no share of the members' votes."""
+        return self._score(self.encode(frame)[0])
+
+    def decide(
+        self,
+        frame: Any,
+        key: Any = None,
+        *,
+        keep: str | Sequence[str] = (),
+        score: bool = False,
+        reasons: int = 0,
+        explain: bool = False,
+    ) -> pd.DataFrame:
+        """The table that `derand predict` writes, given the flags of these names."""
+        if not isinstance(frame, pd.DataFrame):
+            if keep:
+                raise DerandError("keep names columns, so the rows must be a pandas DataFrame.")
+            return self.table(*self.encode(frame, key), explain, score, reasons)
+        kept = find_columns([keep] if isinstance(keep, str) else keep, frame.columns)
+        inputs = frame if self.schema else frame.drop(columns=kept)
+        return beside(frame[kept], self.table(*self.encode(inputs, key), explain, score, reasons))
+
+    def table(
+        self, x: Tensor, key: Tensor | None, explain: bool, score: bool = False, reasons: int = 0
+    ) -> pd.DataFrame:
+        """The columns that `derand predict` adds for encoded rows."""
+        decided = self.module.explain(x, key=key) if explain or reasons else None
+        decision = self.module(x, key=key) if decided is None else decided.decision
         columns = _columns("prediction", self._decode(decision))
-        columns |= {"member": member.numpy(), "cluster": cluster.numpy()}
-        if self.module.members.output.kind == "regression":
-            return pd.DataFrame(columns | {"ensemble_mean": self._decode(probability)})
-        return pd.DataFrame(columns | _columns("probability", probability.numpy()))
+        if score:
+            columns["score"] = self._score(x)
+        if decided and reasons:
+            columns |= reason_columns(self.module, self.schema, x, decided, reasons)
+        if decided and explain:
+            columns |= {"member": decided.member.numpy(), "cluster": decided.cluster.numpy()}
+            if self.module.members.output.kind == "regression":
+                columns["ensemble_mean"] = self._decode(decided.probability)
+            else:
+                columns |= _columns("probability", decided.probability.numpy())
+        return pd.DataFrame(columns)
+
+    def _score(self, x: Tensor) -> np.ndarray:
+        if (kind := self.module.members.output.kind) != "binary":
+            raise DerandError(
+                f"A score is the chance that the label is positive, and a {kind} model has no such label. "
+                "Leave the score out, or train with dataset.positive=LABEL."
+            )
+        return label_chances(self.module, x)[:, 1].round(_SCORE_DECIMALS)
+
+    def _chances(self, frame: Any) -> np.ndarray:
+        return label_chances(self.module, self.encode(frame)[0])
+
+    def _labels(self) -> np.ndarray:
+        output = self.module.members.output
+        return np.array([]) if output.kind == "regression" else self._decode(torch.arange(output.classes))
 
     def _decode(self, decisions: Tensor) -> np.ndarray:
         if self.schema:
@@ -88,6 +143,25 @@ def keys_of(ids: Any, rows: int) -> Tensor:
     return torch.tensor(
         ids.astype(np.int64) if ids.dtype.kind in "iu" else to_keys(pd.Series(ids, name="key"))
     )
+
+
+def beside(kept: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """The user's own columns, and then those of `table` for the same rows."""
+    joined = pd.concat([kept, table.set_axis(kept.index)], axis=1)
+    if len(twice := joined.columns[joined.columns.duplicated()]):
+        raise DerandError(
+            f"The output would have two columns named {twice[0]!r}. Rename the one that you keep."
+        )
+    return joined
+
+
+def _named(rows: np.ndarray, inputs: list[str]) -> pd.DataFrame:
+    if rows.shape[1:] != (len(inputs),):
+        raise DerandError(
+            f"An array of shape {list(rows.shape)} has no column names. Pass a pandas DataFrame, or exactly "
+            f"these columns in this order: {inputs}."
+        )
+    return pd.DataFrame(rows, columns=inputs)
 
 
 def _columns(name: str, values: np.ndarray) -> dict[str, np.ndarray]:

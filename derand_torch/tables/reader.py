@@ -48,19 +48,23 @@ def read_chunks(
     *,
     expected: Sequence[str] = (),
     headerless: Sequence[str] = (),
+    as_typed: bool = False,
 ) -> Iterator[pd.DataFrame]:
     """The table in chunks, indexed by data row from 0. Blank rows are not data rows.
 
     `expected` names help to find the sheet and the header.
     `headerless` names the columns of a file that has none.
+    `as_typed` gives the same chunks for copying: cells keep their spaces, padding zeros and Parquet types.
     """
     path = Path(path).expanduser()
     start = 0
     spelling = None
     with _readable(path):
-        tables, usual_marks = _tables(path, options, expected, headerless)
+        tables, usual_marks = _tables(path, options, expected, headerless, as_typed)
         for table in _with_unique_names(path, filter(len, tables)):
-            frame = table.to_pandas(types_mapper=_DTYPES.get, ignore_metadata=True)
+            frame = table.to_pandas(
+                types_mapper=pd.ArrowDtype if as_typed else _DTYPES.get, ignore_metadata=True
+            )
             frame.index = pd.RangeIndex(start, start := start + len(frame))
             spelling = spelling or Spelling(options, usual_marks, frame.copy(deep=False))
             frame.attrs = {"spelling": spelling}
@@ -114,7 +118,7 @@ def _magic(path: Path) -> bytes:
 
 
 def _tables(
-    path: Path, options: ReadOptions, expected: Sequence[str], headerless: Sequence[str]
+    path: Path, options: ReadOptions, expected: Sequence[str], headerless: Sequence[str], as_typed: bool
 ) -> tuple[Iterator[pa.Table], str]:
     """The file's chunks, and the marks that this kind of file uses as 1,234.5 does."""
     magic = _magic(path)
@@ -122,11 +126,12 @@ def _tables(
         return _parquet_tables(path), ".,"
     names = () if options.header_row == 0 or is_numbered(headerless) else expected
     if magic == b"PK\x03\x04":
-        rows = sheet_rows(path, options.sheet, names)
-        return _row_tables(path, rows, options, expected, headerless, padded=True), ""
+        rows = sheet_rows(path, options.sheet, names, as_typed)
+        return _row_tables(path, rows, options, expected, headerless, as_typed, padded=True), ""
     rows, separator = text_rows(path, options, names)
     # A program that writes decimal commas rarely separates cells with commas.
-    return _row_tables(path, rows, options, expected, headerless), ".," if separator == "," else ""
+    marks = ".," if separator == "," else ""
+    return _row_tables(path, rows, options, expected, headerless, as_typed), marks
 
 
 def _parquet_tables(path: Path) -> Iterator[pa.Table]:
@@ -146,6 +151,7 @@ def _row_tables(
     options: ReadOptions,
     expected: Sequence[str],
     headerless: Sequence[str],
+    as_typed: bool,
     padded: bool = False,
 ) -> Iterator[pa.Table]:
     head = list(islice(rows, HEAD_ROWS + (options.header_row or 0)))
@@ -156,7 +162,8 @@ def _row_tables(
     body = _even_rows(path, chain(head[start:], rows), header, start, padded)
     # Flat, since a list of rows would keep the garbage collector busy.
     while batch := list(chain.from_iterable(islice(body, max(1, CHUNK_CELLS // width)))):
-        cells = pc.utf8_trim_whitespace(pa.array(batch, pa.large_string()))
+        cells = pa.array(batch, pa.large_string())
+        cells = cells if as_typed else pc.utf8_trim_whitespace(cells)
         yield pa.table([cells.take(np.arange(index, len(cells), width)) for index in range(width)], header)
 
 

@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime, time
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from derand_torch.tables.options import option
 from derand_torch.tables.text import UNCALCULATED, fold
 
 
-def sheet_rows(path: Path, sheet: str | int | None, expected: Sequence[str]) -> Iterator[Row]:
+def sheet_rows(
+    path: Path, sheet: str | int | None, expected: Sequence[str], as_typed: bool = False
+) -> Iterator[Row]:
     with open_bytes(path) as file:
         content = file.read()
     book = _open(content, data_only=True)
@@ -25,7 +28,7 @@ def sheet_rows(path: Path, sheet: str | int | None, expected: Sequence[str]) -> 
         return
     formulas = _formula_rows(content, title)
     for number, cells in enumerate(_cells(sheets[title]), 1):
-        row = [_cell_text(cell.value) for cell in cells]
+        row = [_shown_text(cell) if as_typed else _cell_text(cell.value) for cell in cells]
         # A formula without a result looks like a formatted empty cell, until the sheet is read for formulas.
         if any(cell.value is None and cell.data_type == "n" and hasattr(cell, "row") for cell in cells):
             written = next(written for position, written in formulas if position == number)
@@ -91,3 +94,13 @@ def _cell_text(value: object) -> str:
     text = "" if value is None else str(value)
     # A fourth decimal keeps a numeric cell from looking like a number with a thousands mark.
     return f"{text}0" if isinstance(value, float) and text[-4:-3] == "." else text
+
+
+def _shown_text(cell: Any) -> str:
+    """As it was typed: the format 00000 shows 7 as 00007, and a date has no time of day."""
+    value = cell.value
+    if type(value) is int and set(cell.number_format or "") == {"0"}:
+        return f"{value:0{len(cell.number_format)}}"
+    if isinstance(value, datetime) and value.time() == time.min:
+        return str(value.date())
+    return "" if value is None else str(value)

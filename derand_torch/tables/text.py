@@ -1,5 +1,6 @@
 """Raw cells of any type as text, and column names as people type them."""
 
+import csv
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -34,6 +35,15 @@ def fold(text: object) -> str:
 def fold_name(name: object) -> str:
     """Like `fold`, for headers, where `hours-per-week` and `Hours per week` are one name."""
     return fold(re.sub("[-_.]", " ", str(name)))
+
+
+def column_names(text: str) -> list[str]:
+    """The names in a list as people type one.
+
+    >>> column_names('id, "name, first"')
+    ['id', 'name, first']
+    """
+    return list(dict.fromkeys(next(csv.reader([text], skipinitialspace=True))))
 
 
 def find_columns(names: Iterable[str], columns: Iterable[object]) -> list:

@@ -28,7 +28,7 @@ def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
     """
     safe = frame.copy()
     for index, (_, column) in enumerate(frame.items()):
-        if column.dtype.kind == "O" and any(_as_text(cell) is not cell for cell in column.unique()):
+        if column.dtype.kind in "OU" and any(_as_text(cell) is not cell for cell in column.unique().tolist()):
             safe.isetitem(index, column.astype(object).map(_as_text))
     return safe.rename(columns=_as_text, index=None if frame.index.dtype.kind != "O" else _as_text)
 
@@ -44,8 +44,11 @@ def write_csv(frames: Iterable[pd.DataFrame], file: IO[str], separator: str = ",
         )
 
 
-def write_table(frames: Iterable[pd.DataFrame], path: str | Path) -> None:
-    """Write one table, a frame at a time, in the format that the name's ending stands for, or else CSV."""
+def write_table(frames: Iterable[pd.DataFrame], path: str | Path, kept: int = 0) -> None:
+    """Write one table, a frame at a time, in the format that the name's ending stands for, or else CSV.
+
+    The first `kept` columns are copies of the user's, which a workbook holds as text without an apostrophe.
+    """
     name = Path(path).name.lower()
     ending = Path(name.removesuffix(".gz")).suffix
     compressed = name.endswith(".gz")
@@ -56,7 +59,10 @@ def write_table(frames: Iterable[pd.DataFrame], path: str | Path) -> None:
         )
     if ending in _BINARY:
         with staged(path, overwrite=True) as scratch:
-            _BINARY[ending](frames, scratch)
+            if ending == ".xlsx":
+                _write_xlsx(frames, scratch, kept)
+            else:
+                _write_parquet(frames, scratch)
         return
     opener: Any = gzip.open if compressed else open
     destination = nullcontext(Path(path).expanduser()) if is_stream(path) else staged(path, overwrite=True)
@@ -67,7 +73,7 @@ def write_table(frames: Iterable[pd.DataFrame], path: str | Path) -> None:
 def _records(frames: Iterable[pd.DataFrame]) -> Iterator[str]:
     for frame in frames:
         for record in frame.astype(object).where(frame.notna(), None).to_dict("records"):
-            yield json.dumps(record, ensure_ascii=False)
+            yield json.dumps(record, ensure_ascii=False, default=str)
 
 
 def _write_json(frames: Iterable[pd.DataFrame], file: IO[str]) -> None:
@@ -93,26 +99,47 @@ def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
             writer.write_table(table.cast(first.schema))
 
 
-def _write_xlsx(frames: Iterable[pd.DataFrame], path: Path) -> None:
+def _write_xlsx(frames: Iterable[pd.DataFrame], path: Path, kept: int) -> None:
     from openpyxl import Workbook
 
     book = Workbook(write_only=True)
     rows = 0
     sheet = book.create_sheet()
     try:
-        for frame in map(spreadsheet_safe, frames):
+        for frame in frames:
+            own = frame.iloc[:, :kept]
+            ours = spreadsheet_safe(frame.iloc[:, kept:])
             if not rows:
-                sheet.append(list(frame.columns))
+                sheet.append([*(_text_cell(sheet, name) for name in own), *ours.columns])
             if (rows := rows + len(frame)) > _SHEET_ROWS:
                 raise DerandError(f"A sheet holds {_SHEET_ROWS:,} rows. Write a .csv or .parquet file.")
-            for row in frame.itertuples(index=False, name=None):
+            for copied, row in zip(own.astype(object).to_numpy(), ours.itertuples(index=False), strict=True):
                 # A spreadsheet rounds long numbers, such as keys and fingerprints.
-                sheet.append([str(n) if isinstance(n, int) and abs(n) >= 10**15 else n for n in row])
+                cells = [str(n) if isinstance(n, int) and abs(n) >= 10**15 else n for n in row]
+                sheet.append([*(_text_cell(sheet, value) for value in copied), *cells])
     finally:
         book.save(path)  # also after an error: it is what removes the sheet's temporary file
 
 
-_BINARY = {".parquet": _write_parquet, ".pq": _write_parquet, ".xlsx": _write_xlsx}
+def _text_cell(sheet: Any, value: Any) -> Any:
+    """A cell that no spreadsheet takes for a formula, a number or a date."""
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.utils.exceptions import IllegalCharacterError
+
+    if pd.isna(value) is True:
+        return None
+    try:
+        cell = WriteOnlyCell(sheet, str(value))
+    except IllegalCharacterError:
+        raise DerandError(
+            f"A sheet cannot hold the control characters in {value!r}. Write a .csv file."
+        ) from None
+    cell.data_type = "s"
+    cell.number_format = "@"  # so that it stays text when it is edited
+    return cell
+
+
+_BINARY = (".parquet", ".pq", ".xlsx")
 _TEXT: dict[str, Callable[[Iterable[pd.DataFrame], IO[str]], None]] = {
     ".tsv": partial(write_csv, separator="\t"),
     ".tab": partial(write_csv, separator="\t"),

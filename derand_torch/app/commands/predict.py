@@ -19,6 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", metavar="FILE", help="a .csv, .tsv, .json, .parquet or .xlsx file; by default CSV is printed"
     )
     parser.add_argument(
+        "--keep",
+        metavar="COLUMNS",
+        action="append",
+        default=[],
+        help="copy these input columns as they were typed, such as id,branch",
+    )
+    parser.add_argument("--score", action="store_true", help="add the estimate that the label is positive")
+    parser.add_argument(
+        "--reasons",
+        metavar="N",
+        type=int,
+        default=0,
+        help="add the N columns that most pushed each row to its decision",
+    )
+    parser.add_argument(
         "--explain",
         action="store_true",
         help="add the deciding member and cluster, and the ensemble's probability",
@@ -28,15 +43,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from derand_torch.atomic import protect
-    from derand_torch.saving.chunks import encoded_chunks
+    from derand_torch.saving.chunks import encoded_chunks, typed_chunks
+    from derand_torch.saving.model import beside
     from derand_torch.saving.save_load import load
+    from derand_torch.tables.text import column_names
     from derand_torch.tables.writing import write_csv, write_table
 
     if arguments.out:
         protect(arguments.out, arguments.file, arguments.model)
     model = load(arguments.model)
-    chunks = encoded_chunks(model, arguments.file, read_options(arguments))
-    tables = (model.table(x, key, arguments.explain) for x, key in chunks)
+    options = read_options(arguments)
+    keep = column_names(",".join(arguments.keep))
+    chunks = encoded_chunks(model, arguments.file, options, kept=keep)
+    tables = (model.table(x, key, arguments.explain, arguments.score, arguments.reasons) for x, key in chunks)
+    if keep:
+        kept = typed_chunks(model, arguments.file, options, keep)
+        tables = (beside(own, table) for table, own in zip(tables, kept, strict=True))
     # A bar would tear the rows apart where both go to the terminal.
     shown = (
         _with_progress(tables, arguments.file)
@@ -44,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
         else tables
     )
     if arguments.out:
-        write_table(shown, arguments.out)
+        write_table(shown, arguments.out, kept=len(keep))
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # the system's own encoding may lack a label's letters
