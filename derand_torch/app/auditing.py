@@ -1,30 +1,36 @@
-"""Turns a saved model and a labelled file into a certificate and the subgroups to search."""
+"""Turns a saved model and a file into a certificate and the subgroups to search."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import file_digest
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from derand_torch.app.periods import Periods, periods_of
 from derand_torch.encoding.schema import GROUP, Schema
-from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.guarantees.certificate import Certificate, certify_measured
+from derand_torch.errors import DerandError
+from derand_torch.estimators import labelling
+from derand_torch.guarantees.certificate import Certificate, Data, certify_measured
 from derand_torch.guarantees.measured import Measured
-from derand_torch.guarantees.subgroups import Metric, Partition
+from derand_torch.guarantees.provenance import noting_reuse
+from derand_torch.guarantees.statement import Statement
+from derand_torch.guarantees.subgroups import Metric, Partition, Units
+from derand_torch.kernels.hashing import fingerprint
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Problem, from_json, to_json
+from derand_torch.rates.problem import Problem, is_regression
 from derand_torch.saving.chunks import encoded_chunks
 from derand_torch.saving.model import Model
 from derand_torch.tables.dates import parse_dates
 from derand_torch.tables.options import ReadOptions
-from derand_torch.tables.text import find_columns
+from derand_torch.tables.text import column_of, find_columns
 from derand_torch.tables.values import to_levels, to_numbers
 
 # A column of more numbers than that is cut into bands.
@@ -34,38 +40,64 @@ _FEW_VALUES = 12
 
 @dataclass(frozen=True)
 class Audited:
-    """A file's raw rows, with their labels and the model's decisions."""
+    """A file's raw rows, with their labels and the model's decisions. Unless `labelled`, `labels.y` is 0."""
 
     model: Model
     schema: Schema
+    compiled: CompiledProblem
+    path: Path
     frame: pd.DataFrame
     labels: Labels
+    labelled: bool
     decisions: Tensor
+    fingerprints: Tensor
 
     @staticmethod
-    def read(model: Model, path: str, options: ReadOptions) -> "Audited":
+    def read(model: Model, path: str, options: ReadOptions, constraints: Sequence[str] = ()) -> "Audited":
+        """`constraints` take the place of those that the model was trained with."""
         if (schema := model.schema) is None:
             raise DerandError(
                 "This model was saved without a feature encoding, so it does not know the label's column. "
-                "Audit a model that `derand train` saved."
+                "Audit a model that `derand train` saved, or call dr.certify."
             )
-        if not (frames := [frame for frame in schema.read(path, options) if len(frame)]):
-            raise DerandError(f"{path} has no rows to audit.")
-        labels = [Labels(*schema.labelled(frame)) for frame in frames]
-        decisions = [model(x, key=key) for x, key in encoded_chunks(model, path, options)]
-        whole = pd.concat(frames)
-        whole.attrs = frames[0].attrs
-        return Audited(model, schema, whole, Labels.join(labels), torch.cat(decisions))
+        problem = _problem(model, constraints)
+        frames = list(schema.read(path, options, labelled=True))
+        frame = pd.concat(frames)
+        frame.attrs = frames[0].attrs
+        y = labelling.target_in(schema, frame, problem)
+        names = set(labelling.named_columns(problem))
+        if GROUP in schema.attributes and labelling.has_columns(frame, labelling.sources_of(schema, GROUP)):
+            names.add(GROUP)  # for the search
+        columns, levels = labelling.columns_in(schema, frame, problem, sorted(names))
+        placeholder = torch.zeros(len(frame))
+        labels = Labels(placeholder if y is None else y, columns, schema.keys(frame), schema.weights(frame))
+        compiled = _compiled(model, schema, problem, levels, labels)
+        chunks = encoded_chunks(model, path, options, labelled=True)
+        decided = [(model(x, key=key), fingerprint([x])) for x, key in chunks]
+        decisions, fingerprints = (torch.cat(parts) for parts in zip(*decided, strict=True))
+        file = Path(path).expanduser()
+        return Audited(model, schema, compiled, file, frame, labels, y is not None, decisions, fingerprints)
 
-    def certificate(self, confidence: float) -> Certificate:
-        module = self.model.module
-        name = self.model.strategy or "model"
-        for column, codes in self.labels.attributes.items():
-            if unseen := int((codes < 0).sum()):
-                message = f"{unseen:,} rows have a {column} that training did not see. No gap covers them."
-                warnings.warn(message, DerandWarning, stacklevel=2)
-        compiled = CompiledProblem(self._problem(), module.members.output, self.labels)
-        return certify_measured(name, Measured(compiled, self.decisions, self.labels), confidence, "audit")
+    def statement(self, confidence: float, checksum: str) -> Statement:
+        certificate = self._certificate(slice(None), confidence)
+        with self.path.open("rb") as file:
+            data = Data(self.path.name, file_digest(file, "sha256").hexdigest())
+        certificate = replace(certificate, data=data).naming(dict.fromkeys(certificate.strategies, checksum))
+        return Statement(noting_reuse(certificate, self.model.module.origin, self.fingerprints))
+
+    def periods(self, name: str, confidence: float) -> Periods:
+        column = column_of(self.frame, name)
+        statements = {
+            period: Statement(self._certificate(torch.from_numpy(rows), confidence))
+            for period, rows in periods_of(column).items()
+        }
+        return Periods(str(column.name), statements)
+
+    def units(self) -> Units:
+        weight, key = (
+            None if each is None else each.numpy() for each in (self.labels.weight, self.labels.key)
+        )
+        return Units(weight, key)
 
     def metrics(self, by_label: bool) -> list[Metric]:
         """With several heads, those of the first, which `derand predict` writes as the prediction."""
@@ -75,7 +107,9 @@ class Audited:
         if self.schema.kind == "regression":
             if by_label:
                 raise DerandError("--by-label needs classes, and this model is a regression. Leave it out.")
-            return [Metric("squared error", np.square(decided.clip(0, 1) - y, dtype=float), *parts.values())]
+            loss = np.square(decided - y, dtype=float)
+            name = "squared error" if loss.max() <= 1 else "squared error (capped at 1 a row)"
+            return [Metric(name, loss.clip(max=1), *parts.values())]
         if by_label and self.schema.kind == "binary":
             parts |= {"false-negative rate": y == 1, "false-positive rate": y == 0}
         elif by_label:
@@ -93,19 +127,49 @@ class Audited:
         ]
 
     def groups(self) -> Partition | None:
-        if (attribute := self.schema.attributes.get(GROUP)) is None:
+        attribute = self.schema.attributes.get(GROUP)
+        if attribute is None or GROUP not in self.labels.attributes:
             return None
         name = _shown(" & ".join(attribute.columns))
         return Partition(
             self.labels.attributes[GROUP].numpy(), [f"{name} is {v!r}" for v in attribute.levels]
         )
 
-    def _problem(self) -> Problem:
-        output = self.model.module.members.output
-        head = 0 if output.kind == "binary" and output.width > 1 else None
-        plain = Problem(objective=squared_error() if output.kind == "regression" else error(head=head))
-        stored = to_json(self.model.problem or plain)
-        return from_json(stored | {"levels": self.schema.levels | stored["levels"]})
+    def _certificate(self, rows: Tensor | slice, confidence: float) -> Certificate:
+        measured = Measured(self.compiled, self.decisions[rows], self.labels[rows], self.labelled)
+        return certify_measured(self.model.strategy or "model", measured, confidence, "audit")
+
+
+def _problem(model: Model, constraints: Sequence[str]) -> Problem:
+    output = model.module.members.output
+    head = 0 if output.kind == "binary" and output.width > 1 else None
+    plain = Problem(objective=squared_error() if output.kind == "regression" else error(head=head))
+    trained = model.problem or plain
+    if not constraints:
+        return trained
+    asked = Problem(
+        constraints, objective=trained.objective, maximize=trained.maximize, levels=trained.levels
+    )
+    if not asked.constraints:
+        raise DerandError("--constraint is empty. Write one such as 'gap(tpr()) <= 0.05'.")
+    for constraint in asked.constraints:
+        if any(rate.definition.regression != is_regression(trained) for rate in constraint.excess.leaves()):
+            raise DerandError(
+                f"{constraint} does not fit this model, which is {output.kind}. Use squared_error() and "
+                "share() for a regression, and the other rates for classes."
+            )
+    return asked
+
+
+def _compiled(
+    model: Model, schema: Schema, problem: Problem, levels: labelling.Levels, labels: Labels
+) -> CompiledProblem:
+    output = model.module.members.output
+    # One target out of range shows that none of the periods has a bound on its errors.
+    output = replace(output, bounded=output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all()))
+    classes = {"label": [str(label) for label in schema.classes]} if schema.classes else {}
+    named = labelling.with_levels(problem, classes | schema.levels | problem.levels | levels)
+    return CompiledProblem(named, output, labels)
 
 
 def _split(column: pd.Series) -> tuple[np.ndarray, list[str]]:

@@ -11,6 +11,7 @@ from derand_torch.app.setup import Setup
 from derand_torch.app.training import Fitted
 from derand_torch.fitting.evidence import frontier, measure
 from derand_torch.guarantees.certificate import Certificate, Data
+from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import Figures
 from derand_torch.saving.folder import DESCRIPTION
@@ -85,6 +86,9 @@ def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Out
     )
     data = Data(setup.dataset.name, setup.dataset.digest)
     evidence = replace(evidence, certificate=replace(evidence.certificate, data=data))
+    marks = training_marks({split: rows.x for split, rows in setup.dataset.splits.items()})
+    for model in fitted.models.values():
+        model.origin = {**model.origin, **marks}
     by_slack = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
     assert fitted.ensemble.pool is not None
     return Outcome(

@@ -38,7 +38,9 @@ _OF_WEIGHTS = (
     "No row or key in the population weighs much more than the heaviest here. With weights or repeated keys, "
     "the bounds on shares of rows are approximations that simulation has checked."
 )
-_OF_RANGE = "In the population too, every target lies within the range of the training targets."
+_OF_RANGE = (
+    "In the population too, every target and prediction lies within the range of the training targets."
+)
 
 
 @dataclass(frozen=True)
@@ -195,8 +197,10 @@ def _hammer(
 def _left_out(measured: Measured, lottery: Lottery | None) -> Iterator[LeftOut]:
     compiled = measured.compiled
     definitions = {rate.definition.name: rate.definition for rate in compiled.rates}
+    if not measured.labelled:
+        yield LeftOut("figures that compare decisions with labels", "These rows have no labels.")
     for name, definition in definitions.items():
-        if not (definition.binomial or definition.ratio or measured.bounded):
+        if measured.labelled and not (definition.binomial or definition.ratio or measured.bounded):
             reason = (
                 "It needs every target and prediction to lie within the range of training, scaled to 0 to 1."
             )

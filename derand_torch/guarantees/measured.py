@@ -32,6 +32,7 @@ class Measured:
         labels = labels.map(Tensor.cpu)
         self.compiled = compiled
         self.rows = len(labels)
+        self.labelled = labelled
         self.bounded = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
         self.is_weighted = labels.weight is not None and len(labels.weight[labels.weight > 0].unique()) > 1
         self.has_repeats = labels.key is not None and len(labels.key.unique()) < len(labels)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.occam import risk, step_up
@@ -32,6 +33,14 @@ class Metric:
 
 
 @dataclass(frozen=True)
+class Units:
+    """Each row's weight and key, where there are any. Rows that share a key are not independent."""
+
+    weight: np.ndarray | None = None
+    key: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     subgroup: str
     metric: str
@@ -49,8 +58,10 @@ class Search:
 
 
 class _Count(NamedTuple):
+    """`rows` is how many independent rows of equal weight some rows are worth."""
+
     total: float
-    rows: int
+    rows: float
 
     @property
     def mean(self) -> float:
@@ -61,6 +72,7 @@ class _Test(NamedTuple):
     subgroup: str
     metric: str
     prior: float
+    rows: int
     inside: _Count
     rest: _Count
 
@@ -70,6 +82,7 @@ def search(
     groups: Partition | None,
     metrics: Sequence[Metric],
     *,
+    units: Units | None = None,
     tolerance: float = 0.05,
     confidence: float = 0.95,
     min_rows: int = 30,
@@ -77,18 +90,22 @@ def search(
     """Test each value of each column, alone and within each group, against the rest.
 
     On average, at most a share 1 − `confidence` of the findings truly differ by `tolerance` or less. That
-    assumes independent rows, and partitions and priors that were not chosen by looking at the losses.
+    assumes partitions and priors that were not chosen by looking at the losses, and independent rows. With
+    weights or repeated keys, each side counts as Kish's effective number of keys, which is an approximation.
     """
     delta = risk(confidence)
     if not 0 <= tolerance < 1:
         raise DerandError(f"The tolerance is a difference of rates, from 0 to below 1, not {tolerance!r}.")
     if min_rows < 1:
         raise DerandError(f"A subgroup needs at least one row, so the least size cannot be {min_rows}.")
+    if not metrics:
+        return Search([], 0, 0)
+    weight, unit = _weights_and_units(units or Units(), len(metrics[0].loss))
     tests = [
         test
         for partition in _distinct(_partitions(columns, groups, min_rows), min_rows)
         for metric in metrics
-        for test in _tests(partition, metric, min_rows)
+        for test in _tests(partition, metric, weight, unit, min_rows)
     ]
     if not tests:
         return Search([], 0, 0)
@@ -96,7 +113,7 @@ def search(
     exact = all(metric.loss.dtype == bool for metric in metrics)
     adjusted = step_up(difference_p_values(inside, rest, tolerance, exact), [test.prior for test in tests])
     findings = [
-        Finding(test.subgroup, test.metric, test.inside.rows, test.inside.mean, test.rest.mean, p)
+        Finding(test.subgroup, test.metric, test.rows, test.inside.mean, test.rest.mean, p)
         for test, p in zip(tests, adjusted.tolist(), strict=True)
         if p <= delta
     ]
@@ -104,15 +121,36 @@ def search(
     return Search(findings, len({test.subgroup for test in tests}), len(tests))
 
 
-def _tests(partition: Partition, metric: Metric, min_rows: int) -> Iterator[_Test]:
-    codes = partition.codes[metric.counted] + 1
-    loss = metric.loss[metric.counted]
-    totals, sizes = (np.bincount(codes, each, len(partition.names) + 1)[1:].tolist() for each in (loss, None))
-    whole = float(loss.sum())
-    for name, total, rows in zip(partition.names, totals, sizes, strict=True):
-        if min_rows <= rows <= len(loss) - min_rows:
-            rest = _Count(whole - total, len(loss) - rows)
-            yield _Test(name, metric.name, partition.prior, _Count(total, rows), rest)
+def _weights_and_units(units: Units, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    weight = np.ones(rows) if units.weight is None else units.weight / units.weight.max()
+    return weight, np.arange(rows) if units.key is None else np.unique(units.key, return_inverse=True)[1]
+
+
+def _tests(
+    partition: Partition, metric: Metric, weight: np.ndarray, unit: np.ndarray, min_rows: int
+) -> Iterator[_Test]:
+    counted = metric.counted & (weight > 0)
+    codes = partition.codes[counted] + 1
+    weight = weight[counted]
+    loss = weight * metric.loss[counted]
+    parts = len(partition.names) + 1
+    totals, masses, sizes = (np.bincount(codes, each, parts) for each in (loss, weight, None))
+    by_unit = sparse.csr_array((weight, (codes, unit[counted])), (parts, len(unit)))
+    whole = by_unit.sum(0)
+    squares = by_unit.power(2).sum(1)
+    rest_squares = whole @ whole - 2 * (by_unit @ whole) + squares
+    rest_totals = totals.sum() - totals
+    rest_masses = masses.sum() - masses
+    for part, name in enumerate(partition.names, 1):
+        if min_rows <= sizes[part] <= len(loss) - min_rows:
+            inside = _effective(totals[part], masses[part], squares[part])
+            rest = _effective(rest_totals[part], rest_masses[part], rest_squares[part])
+            yield _Test(name, metric.name, partition.prior, int(sizes[part]), inside, rest)
+
+
+def _effective(total: float, weight: float, squares: float) -> _Count:
+    worth = weight / squares
+    return _Count(float(min(total, weight) * worth), float(weight * worth))
 
 
 def difference_p_values(first: np.ndarray, second: np.ndarray, tolerance: float, exact: bool) -> np.ndarray:

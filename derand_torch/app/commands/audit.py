@@ -1,4 +1,4 @@
-"""`derand audit`: a model's certificate on new labelled rows, and the subgroups that it treats badly."""
+"""`derand audit`: a model's certificate on new rows, over time, and the subgroups that it treats badly."""
 
 import argparse
 import json
@@ -12,20 +12,35 @@ from derand_torch.app.commands.reading import add_read_flags, read_options
 from derand_torch.errors import DerandError
 
 if TYPE_CHECKING:
-    from derand_torch.guarantees.certificate import Certificate
+    from derand_torch.app.auditing import Audited
+    from derand_torch.app.periods import Periods
+    from derand_torch.guarantees.statement import Statement
     from derand_torch.guarantees.subgroups import Search
-    from derand_torch.guarantees.verdicts import Interval
 
 FLAGGED = 3  # the exit status under --fail-on; 1 and 2 are mistakes in the files and in the flags
-_FILES = ("certificate.json", "rates.csv", "findings.csv")
-_MOST_RATES = 24
+_CERTIFICATE = "certificate.json"
+_FINDINGS = "findings.csv"
+_FILES = (_CERTIFICATE, "rates.csv", _FINDINGS)
+_OF_PERIODS = ("periods.csv", "periods.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a saved model's folder, such as run/models/varbin")
-    add("file", metavar="FILE", help="labelled rows that the model was neither trained nor chosen on")
-    add("--out", metavar="DIR", help=f"a folder for {', '.join(_FILES)}")
+    add("file", metavar="FILE", help="rows that the model was neither trained nor chosen on")
+    add(
+        "--out",
+        metavar="DIR",
+        help=f"a folder for {', '.join(_FILES)}; with --by also {' and '.join(_OF_PERIODS)}",
+    )
+    add(
+        "--constraint",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="test this limit in place of the trained ones, such as 'gap(tpr()) <= 0.1'; may be repeated",
+    )
+    add("--by", metavar="COLUMN", help="also audit the rows of each value of this column, such as a month")
     add("--confidence", type=float, default=0.95, help="of the intervals and of the findings (0.95)")
     add("--tolerance", type=float, default=0.05, help="the difference in error rates that is accepted (0.05)")
     add("--by-label", action="store_true", help="also test the error rate within each true label")
@@ -63,86 +78,105 @@ def _prior(text: str) -> tuple[str, float]:
 
 def run(arguments: argparse.Namespace) -> int:
     from derand_torch.app.auditing import Audited
-    from derand_torch.guarantees.subgroups import search
     from derand_torch.saving.save_load import load
 
-    if arguments.out:
-        _check_folder(Path(arguments.out).expanduser(), arguments.file)
-    audited = Audited.read(load(arguments.model), arguments.file, read_options(arguments))
-    certificate = audited.certificate(arguments.confidence)
-    found = search(
-        audited.columns(dict(arguments.prior)),
-        audited.groups(),
-        audited.metrics(arguments.by_label),
-        tolerance=arguments.tolerance,
-        confidence=arguments.confidence,
-        min_rows=arguments.min_rows,
-    )
-    if arguments.out:
-        _write(Path(arguments.out).expanduser(), certificate, found)
-    print(*_certificate_lines(certificate), "", *_search_lines(found, arguments), sep="\n")
-    (entry,) = certificate.strategies.values()
+    out = Path(arguments.out).expanduser() if arguments.out else None
+    if out:
+        _check_folder(out, arguments)
+    model = load(arguments.model)
+    audited = Audited.read(model, arguments.file, read_options(arguments), arguments.constraint)
+    periods = None if arguments.by is None else audited.periods(arguments.by, arguments.confidence)
+    statement = audited.statement(arguments.confidence, _checksum(Path(arguments.model).expanduser()))
+    found = _search(audited, arguments)
+    if out:
+        _write(out, statement, found, periods)
+    print(statement, *(periods.lines() if periods else ()), "", *_search_lines(found, arguments), sep="\n")
+    verdicts = {each.verdict for each in (statement, *(periods.statements.values() if periods else ()))}
     flagged = {
-        "fails": entry.verdict == "fails",
-        "unproven": entry.verdict != "holds",
-        "findings": found.findings,
+        "fails": "fails" in verdicts,
+        "unproven": verdicts != {"holds"},
+        "findings": found and found.findings,
     }
     return FLAGGED if any(flagged[reason] for reason in arguments.fail_on) else 0
 
 
-def _check_folder(out: Path, file: str) -> None:
-    """An earlier audit's files are replaced, but not a training run's certificate."""
+def _checksum(model: Path) -> str:
+    from derand_torch.saving.folder import DESCRIPTION
+
+    return json.loads((model / DESCRIPTION).read_bytes())["checksum"]
+
+
+def _search(audited: "Audited", arguments: argparse.Namespace) -> "Search | None":
+    from derand_torch.guarantees.subgroups import search
+
+    if not audited.labelled:
+        if arguments.by_label or "findings" in arguments.fail_on:
+            raise DerandError(
+                "--by-label and --fail-on findings search for errors, which takes every row's label. "
+                "Add the labels, or leave those flags out."
+            )
+        return None
+    return search(
+        audited.columns(dict(arguments.prior)),
+        audited.groups(),
+        audited.metrics(arguments.by_label),
+        units=audited.units(),
+        tolerance=arguments.tolerance,
+        confidence=arguments.confidence,
+        min_rows=arguments.min_rows,
+    )
+
+
+def _check_folder(out: Path, arguments: argparse.Namespace) -> None:
+    """An earlier audit's files are replaced, but no others."""
     from derand_torch.atomic import protect
 
     if out.exists() and not out.is_dir():
         raise DerandError(f"{out} is a file. Give --out the name of a folder.")
-    if (out / _FILES[0]).exists() and not (out / _FILES[2]).exists():
+    if (out / _CERTIFICATE).exists() and not (out / _FINDINGS).exists():
         raise DerandError(f"{out} holds a certificate that no audit wrote. Choose another folder.")
-    for name in _FILES:
-        protect(out / name, file)
+    for name in (*_FILES, *_OF_PERIODS):
+        protect(out / name, arguments.file)
+    for name in _OF_PERIODS if arguments.by is not None and not _holds_periods(out) else ():
+        if (out / name).exists():
+            raise DerandError(f"{out} holds a {name} that no audit wrote. Choose another folder.")
 
 
-def _write(out: Path, certificate: "Certificate", found: "Search") -> None:
+def _holds_periods(out: Path) -> bool:
+    """Whether the audit that `out` holds was made with --by."""
+    return (out / _CERTIFICATE).is_file() and b'\n  "by": "' in (out / _CERTIFICATE).read_bytes()
+
+
+def _write(out: Path, statement: "Statement", found: "Search | None", periods: "Periods | None") -> None:
     import pandas as pd
 
     from derand_torch.atomic import staged
     from derand_torch.guarantees.subgroups import Finding
     from derand_torch.tables.writing import write_table
 
-    (entry,) = certificate.strategies.values()
-    findings = pd.DataFrame(map(asdict, found.findings), columns=[each.name for each in fields(Finding)])
-    write_table([findings], out / "findings.csv")
-    write_table(
-        [pd.DataFrame(map(asdict, entry.rates))[["name", "value", "low", "high", "rows"]]], out / "rates.csv"
-    )
-    with staged(out / "certificate.json", overwrite=True) as scratch:
-        scratch.write_text(json.dumps(certificate.to_json(), indent=2, allow_nan=False), encoding="utf-8")
+    findings = map(asdict, found.findings if found else [])
+    write_table([pd.DataFrame(findings, columns=[each.name for each in fields(Finding)])], out / _FINDINGS)
+    rates = pd.DataFrame(map(asdict, statement.rates))
+    write_table([rates[["name", "value", "low", "high", "rows"]]], out / "rates.csv")
+    table, image = (out / name for name in _OF_PERIODS)
+    if periods:
+        from derand_torch.app.periods_plot import plot
+
+        write_table([periods.table()], table)
+        with staged(image, overwrite=True) as scratch:
+            scratch.write_bytes(plot(periods))
+    elif _holds_periods(out):  # they would pass for this audit's
+        table.unlink(missing_ok=True)
+        image.unlink(missing_ok=True)
+    document = statement.to_json() | {"by": periods and periods.column}
+    with staged(out / _CERTIFICATE, overwrite=True) as scratch:
+        scratch.write_text(json.dumps(document, indent=2, allow_nan=False), encoding="utf-8")
 
 
-def _certificate_lines(certificate: "Certificate") -> Iterator[str]:
-    ((name, entry),) = certificate.strategies.items()
-    yield f"{name} on {certificate.rows:,} rows, at {100 * certificate.confidence:g}% confidence"
-    yield f"  {entry.objective.name} {_range(entry.objective)}"
-    yield f"\nConstraints: {entry.verdict if entry.constraints else 'none'}"
-    for check in entry.constraints:
-        needed = f" A verdict would take roughly {check.rows_needed:,} rows." if check.rows_needed else ""
-        yield f"  {check.name}: {check.verdict}. It {_range(check)}.{needed}"
-    rates = [rate for rate in entry.rates if rate.name != entry.objective.name]
-    if rates:
-        yield "\nRates"
-    yield from (f"  {rate.name} {_range(rate)} on {rate.rows:,} rows" for rate in rates[:_MOST_RATES])
-    if rates[_MOST_RATES:]:
-        yield f"  and {len(rates) - _MOST_RATES:,} more, which --out writes to rates.csv"
-
-
-def _range(interval: "Interval") -> str:
-    if interval.value is None:
-        return "cannot be measured"
-    low, high = ("unbounded" if end is None else f"{end:.4f}" for end in (interval.low, interval.high))
-    return f"is {interval.value:.4f} ({low} to {high})"
-
-
-def _search_lines(found: "Search", arguments: argparse.Namespace) -> Iterator[str]:
+def _search_lines(found: "Search | None", arguments: argparse.Namespace) -> Iterator[str]:
+    if found is None:
+        yield "Subgroups: none is searched, as errors cannot be counted without labels."
+        return
     if not found.tests:
         yield f"Subgroups: none has the {arguments.min_rows:,} rows that a test needs (--min-rows)."
         return

@@ -1,0 +1,100 @@
+"""An audit for each value of a column, such as a month: its table and its plot."""
+
+import calendar
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from derand_torch.encoding.attributes import MISSING_LEVEL
+from derand_torch.errors import DerandError
+from derand_torch.guarantees.statement import Statement, printable
+from derand_torch.guarantees.verdicts import Check, Interval
+from derand_torch.tables.dates import parse_dates
+from derand_torch.tables.values import to_levels, to_numbers
+
+MOST_PERIODS = 240
+_MOST_DAYS = 62  # more dates than that are gathered into months
+_MONTHS = {
+    name.lower(): month
+    for names in (calendar.month_name, calendar.month_abbr)
+    for month, name in enumerate(names)
+}
+
+
+@dataclass(frozen=True)
+class Periods:
+    column: str
+    statements: dict[str, Statement]  # in the order of time
+
+    def series(self) -> list[list[Interval]]:
+        """Each constraint's figures over the periods, then the objective's if it was measured."""
+        rows = [[*each.constraints, each.objective] for each in self.statements.values()]
+        *checks, objective = map(list, zip(*rows, strict=True))
+        return [*checks, objective] if any(each.value is not None for each in objective) else checks
+
+    def table(self) -> pd.DataFrame:
+        records = [
+            {"period": period, "rows": statement.certificate.rows}
+            | {
+                name: getattr(figure, name, None)
+                for name in ("name", "value", "low", "high", "proven", "verdict")
+            }
+            for figures in self.series()
+            for (period, statement), figure in zip(self.statements.items(), figures, strict=True)
+        ]
+        return pd.DataFrame(records)
+
+    def lines(self) -> Iterator[str]:
+        names = [printable(period) for period in self.statements]
+        column = printable(self.column)
+        width = max(map(len, [column, *names]))
+        for figures in self.series():
+            yield ""
+            yield printable(f"{figures[0].name}, by {self.column}")
+            last = f"{'proven':<18}verdict" if isinstance(figures[0], Check) else "interval"
+            yield f"  {column:<{width}} {'rows':>9} {'value':>8}  {last}"
+            for name, statement, figure in zip(names, self.statements.values(), figures, strict=True):
+                start = f"  {name:<{width}} {statement.certificate.rows:>9,} {_number(figure.value):>8}"
+                if isinstance(figure, Check):
+                    yield f"{start}  {figure.proven_limit:<17} {figure.verdict}"
+                else:
+                    yield f"{start}  {_number(figure.low)} to {_number(figure.high)}"
+
+
+def periods_of(column: pd.Series) -> dict[str, np.ndarray]:
+    """The positions of each value's rows. Dates, months and numbers are in order, missing cells last."""
+    levels = to_levels(column)
+    codes = levels.codes.astype(np.int64)
+    names = list(levels.categories)
+    days = _days(column)
+    if days is not None and len(names) > _MOST_DAYS:
+        months = pd.Categorical(pd.to_datetime(days, unit="D").strftime("%Y-%m"))
+        codes = months.codes.astype(np.int64)
+        names = list(months.categories)
+    if len(names) > MOST_PERIODS:
+        raise DerandError(
+            f"--by {column.name} would make {len(names):,} audits, and the limit is {MOST_PERIODS}. "
+            "Name a column with fewer values, such as the month."
+        )
+    rows = {name: np.flatnonzero(codes == code) for code, name in enumerate(names)}
+    if all(name.lower() in _MONTHS for name in names):
+        names.sort(key=lambda name: _MONTHS[name.lower()])
+    elif days is not None:
+        names.sort(key=lambda name: days[rows[name][0]])
+    missing = {MISSING_LEVEL: np.flatnonzero(codes < 0)} if (codes < 0).any() else {}
+    return {name: rows[name] for name in names} | missing
+
+
+def _days(column: pd.Series) -> np.ndarray | None:
+    """None unless the column holds dates. Those whose day and month could be swapped are refused."""
+    with suppress(DerandError):
+        if to_numbers(column) is not None:
+            return None
+    return None if parse_dates(column, strict=False)[1].any() else parse_dates(column)[0]
+
+
+def _number(value: float | None) -> str:
+    return "–" if value is None else f"{value:.4f}"
