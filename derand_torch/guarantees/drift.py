@@ -13,7 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from derand_torch.guarantees.fresh_seeds import bound_by_rank, fresh_selectors
-from derand_torch.guarantees.intervals import is_rate
+from derand_torch.guarantees.measured import is_rate
 from derand_torch.guarantees.selection import redrawn_level
 from derand_torch.guarantees.units import row_counts
 from derand_torch.guarantees.verdicts import known
@@ -146,7 +146,8 @@ class Lottery:
             rounding = 1 / (2 * RANGE) if hashed else 0.0
             bias = np.where(self.covered, rounding, np.nan)
             deviation = self._deviation(model, rounding)
-            bound = bias + math.sqrt(self.covered.sum() / redrawn_level(model.origin, delta)) * deviation
+            level = redrawn_level(model.origin, delta)
+            bound = (bias + math.sqrt(self.covered.sum() / level) * deviation).clip(max=1)
         numbers = np.stack([observed, self.unavoidable, bound, bias, deviation], axis=1).tolist()
         rates = [
             RateDrift(str(rate), *map(known, each))

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derand_torch.guarantees.intervals import is_rate
 from derand_torch.guarantees.means import FScore, Loss, Mean, Moments, Share, melded
 from derand_torch.guarantees.units import cells_counted, table_of, unit_counts
 from derand_torch.rates.basic import Case
@@ -125,6 +124,15 @@ class Measured:
         wholes = [below - hits] if beta == 1 else [below - beta**2 * positives, positives]
         shares = [Share(_moments(hits, whole)) for whole in wholes]
         return FScore(beta, shares), _moments(hits, positives).size
+
+
+def is_rate(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
+    """Which entries of `forms` weigh a rate, and not a constant."""
+    return (forms.index >= 0) & (forms.index < len(compiled.rates)) & (forms.weight != 0)
+
+
+def rates_in(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
+    return forms.index[is_rate(compiled, forms)].unique()
 
 
 def is_loss(rate: Basic) -> bool:

@@ -139,6 +139,7 @@ def _tests(
     whole = by_unit.sum(0)
     squares = by_unit.power(2).sum(1)
     rest_squares = whole @ whole - 2 * (by_unit @ whole) + squares
+    rest_squares = rest_squares.clip(min=weight.min(initial=1) ** 2)  # rounding may leave nothing
     rest_totals = totals.sum() - totals
     rest_masses = masses.sum() - masses
     for part, name in enumerate(partition.names, 1):

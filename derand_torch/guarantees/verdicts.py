@@ -8,8 +8,7 @@ from typing import Literal
 
 import torch
 
-from derand_torch.guarantees.intervals import rates_in
-from derand_torch.guarantees.measured import Measured, is_loss
+from derand_torch.guarantees.measured import Measured, is_loss, rates_in
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.compiled import Figures
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
@@ -93,6 +92,12 @@ def assess(measured: Measured, confidence: float, level: float) -> Assessment:
     return Assessment(_overall(checks), checks, _objective(measured, figures, level), rates)
 
 
+def proven_excess(measured: Measured, forms: LinearForms, level: float) -> float:
+    """A constraint with these `forms` holds if this is at most zero: never, if a rate has no rows."""
+    has_rows = measured.sizes[rates_in(measured.compiled, forms)].all()
+    return measured.largest(forms, level) if has_rows else math.inf
+
+
 def roughly(count: float) -> int:
     """
     >>> roughly(123_456.7)
@@ -120,7 +125,7 @@ def _check(
     tail = level / (2 * len(compiled.problem.constraints))
     least = measured.least_largest(forms, tail)
     most = measured.largest(forms, tail)
-    proven = measured.largest(forms, level) if fewest else math.inf
+    proven = proven_excess(measured, forms, level)
     verdict: Verdict = "holds" if proven <= 0 else "fails" if least > 0 else "not enough data"
     needed = None
     if verdict == "not enough data" and excess and fewest:

@@ -1,4 +1,8 @@
 import json
+import re
+from dataclasses import replace
+from datetime import date
+from hashlib import sha256
 
 import numpy as np
 import pandas as pd
@@ -7,8 +11,10 @@ import torch
 
 import derand_torch as dr
 from derand_torch.app.cli import main
+from derand_torch.app.periods import periods_of
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
+from derand_torch.guarantees.provenance import training_marks
 from derand_torch.saving.save_load import load, save
 
 ODD_CITY = "[red]Ely\x1b[0m"
@@ -167,6 +173,10 @@ def test_mistakes_end_in_one_line(audit, model, tmp_path):
         (audit(frame.drop(columns="repaid")), "repaid"),
         (audit(frame[:0]), "rows"),
         (audit(frame, "--prior", "agee=2"), "Did you mean 'age'"),
+        (audit(frame, "--by", "joind"), "Did you mean 'joined'"),
+        (audit(loans(300, 1), "--by", "score"), "fewer values"),
+        (audit(frame, "--constraint", "tprr() >= 0.5"), "tpr"),
+        (audit(frame, "--constraint", "squared_error() <= 1"), "does not fit"),
         (audit(frame, "--confidence", 95), "confidence"),
         (audit(frame, "--out", tmp_path / "new.csv"), "is a file"),
         (audit(frame, "--out", tmp_path / "run"), "no audit wrote"),
@@ -178,3 +188,134 @@ def test_mistakes_end_in_one_line(audit, model, tmp_path):
     assert [audit(frame, "--out", tmp_path / "twice")[0] for _ in range(2)] == [0, 0]
     with pytest.raises(SystemExit, match="2"):
         audit(frame, "--prior", "age=0")
+
+
+def checks_in(folder):
+    return json.loads((folder / "certificate.json").read_text())["strategies"]["threshold"]["constraints"]
+
+
+def spread(values, frame, column="sex"):
+    return np.ptp(pd.Series(np.asarray(values), frame.index).groupby(frame[column]).mean().to_numpy())
+
+
+def test_the_certificate_names_its_model_its_file_and_its_date(audit, model, tmp_path):
+    _, said = audit(loans(200, 1), "--out", tmp_path / "audit")
+    certificate = json.loads((tmp_path / "audit/certificate.json").read_text())
+    (entry,) = certificate["strategies"].values()
+    assert entry["checksum"] == json.loads((model / "model.json").read_text())["checksum"]
+    assert certificate["data"] == {
+        "name": "new.csv",
+        "digest": sha256((tmp_path / "new.csv").read_bytes()).hexdigest(),
+    }
+    assert abs(date.fromisoformat(certificate["date"]) - date.today()).days <= 1
+    shown = float(re.search(r"gap\(error\(\)\) is at most (\S+), with 95% confidence", said)[1])
+    assert 0 <= shown - entry["constraints"][0]["proven"] < 0.001
+
+
+@pytest.mark.parametrize("labels", ["absent", "blank", "partly in"])
+def test_other_limits_are_checked_without_labels(audit, model, tmp_path, labels):
+    frame = loans(2000, 1)
+    frame["repaid"] = frame["repaid"].where(frame.index < (1000 if labels == "partly in" else 0))
+    frame = frame.drop(columns="repaid") if labels == "absent" else frame
+    limits = ["demographic_parity(0.1)", "gap(positive_rate(), by='=city') <= 0.2"]
+    flags = [f"--constraint={limit}" for limit in limits]
+    status, said = audit(frame, *flags, "--out", tmp_path / "audit", "--fail-on", "unproven")
+    accepted = load(model).predict(frame) == "yes"
+    assert status == 0
+    assert [check["value"] for check in checks_in(tmp_path / "audit")] == pytest.approx(
+        [spread(accepted, frame), spread(accepted, frame, "=city")]
+    )
+    assert "error() cannot be measured" in said
+    assert "\x1b" not in said
+    assert audit(frame, *flags, "--fail-on", "findings")[0] == 1
+
+
+def test_a_constraint_that_needs_absent_labels_never_holds(audit, tmp_path):
+    flags = ["--constraint=positive_rate() <= 0.9", "--constraint=fpr() <= 1", "--fail-on=unproven"]
+    assert audit(loans(300, 1).drop(columns="repaid"), *flags, "--out", tmp_path / "audit")[0] == 3
+    free, needy = checks_in(tmp_path / "audit")
+    assert (free["verdict"], needy["verdict"], needy["value"]) == ("holds", "not enough data", None)
+
+
+def test_each_period_is_audited_as_it_would_be_alone(audit, tmp_path):
+    months = {"Nov": loans(4000, 1), "Feb": loans(4000, 2), "Dec": loans(2500, 3, planted=True)}
+    frame = pd.concat([rows.assign(month=month) for month, rows in months.items()])
+    out = tmp_path / "audit"
+    limit = "--constraint=gap(error()) <= 0.055"
+    status, said = audit(frame, limit, "--by", "Month", "--out", out, "--fail-on", "fails")
+    table = pd.read_csv(out / "periods.csv").query("name != 'error()'")
+    assert table["period"].tolist() == ["Feb", "Nov", "Dec"]
+    assert (status, checks_in(out)[0]["verdict"], table["verdict"].iloc[-1]) == (3, "holds", "fails")
+    assert re.search(r"Dec +2,500 +0\.\d+ +at most 0\.\d+ +fails", said)
+    assert (out / "periods.png").read_bytes().startswith(b"\x89PNG")
+
+    audit(months["Dec"], limit, "--out", out)
+    names = ["value", "low", "high", "proven"]
+    assert table[names].iloc[-1].tolist() == pytest.approx([checks_in(out)[0][name] for name in names])
+    assert not list(out.glob("periods.*"))
+    (out / "periods.csv").write_text("mine")
+    assert [audit(frame, *flags, "--out", out)[0] for flags in ([], ["--by=month"])] == [0, 1]
+    assert (out / "periods.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["10", "9", None], ["9", "10", "missing"]),
+        (["13/01/2024", "02/12/2023"], ["02/12/2023", "13/01/2024"]),
+        (["Jan 2024", "Dec 2023", "Apr 2024"], ["Dec 2023", "Jan 2024", "Apr 2024"]),
+        (["2024-02", "2023-11"], ["2023-11", "2024-02"]),
+        (["west", "east"], ["east", "west"]),
+        (pd.date_range("2023-12-01", "2024-02-20").astype(str), ["2023-12", "2024-01", "2024-02"]),
+    ],
+)
+def test_periods_come_in_the_order_of_time(values, expected):
+    periods = periods_of(pd.Series(values, name="when"))
+    assert list(periods) == expected
+    assert sorted(np.concatenate(list(periods.values()))) == list(range(len(values)))
+
+
+def test_weights_and_keys_reach_the_certificate_and_the_search(audit, model, tmp_path):
+    plain = load(model)
+    save(plain, tmp_path / "keyed", schema=replace(plain.schema, key="id", weight="w"))
+    frame = loans(300, 1).assign(id=range(300), w=lambda rows: 1 + rows["score"].abs())
+    results = []
+    for copies in (1, 20):
+        out = tmp_path / f"audit{copies}"
+        audit(pd.concat([frame] * copies), "--out", out, model=tmp_path / "keyed")
+        results.append((checks_in(out)[0], len(pd.read_csv(out / "findings.csv"))))
+    (once, _), (repeated, findings) = results
+    wrong = plain.predict(frame) != frame["repaid"]
+    errors = (wrong * frame["w"]).groupby(frame["sex"]).sum() / frame["w"].groupby(frame["sex"]).sum()
+    assert once["value"] == pytest.approx(np.ptp(errors.to_numpy()))
+    assert (repeated["proven"], repeated["rows"]) == pytest.approx((once["proven"], once["rows"]))
+    assert findings == 0
+    assert audit(pd.concat([frame] * 20), "--fail-on=findings")[0] == 3  # as if the copies were new people
+
+
+def test_targets_beyond_the_training_range_are_counted_whole_and_prove_no_limit(audit, make_model, tmp_path):
+    def rows(seed):
+        return loans(1000, seed).assign(repaid=lambda rows: rows["score"].clip(0, 1))
+
+    model = make_model(rows(0), "squared_error() <= 0.2", objective="squared_error()")
+    assert audit(rows(1), "--fail-on=unproven", model=model)[0] == 0
+    for count, verdict in ((1, "not enough data"), (400, "fails")):
+        frame = rows(1)
+        frame.loc[: count - 1, "repaid"] = 3.0
+        _, said = audit(frame, "--out", tmp_path / "audit", model=model)
+        (check,) = checks_in(tmp_path / "audit")
+        assert check["value"] == pytest.approx(((load(model).predict(frame) - frame["repaid"]) ** 2).mean())
+        assert (check["verdict"], check["proven"]) == (verdict, None)
+        assert "the squared error has no bound" in said
+
+
+def test_the_training_file_is_recognised_however_it_is_saved(audit, model, tmp_path):
+    frame = loans(300, 0)
+    marked = load(model)
+    x, _ = marked.encode(frame)
+    marked.module.origin = training_marks({"train": x[:200], "test": x[200:]})
+    save(marked, tmp_path / "marked")
+    shuffled = frame.sample(frac=1, random_state=0).iloc[:, ::-1]
+    files = [shuffled, frame[:200], pd.concat([frame, loans(50, 1)]), frame[200:], loans(300, 1)]
+    warned = ["was trained on" in audit(each, model=tmp_path / "marked")[1] for each in files]
+    assert warned == [True, True, True, False, False]

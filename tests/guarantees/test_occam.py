@@ -5,38 +5,50 @@ import pytest
 from scipy import integrate, stats
 
 from derand_torch.errors import DerandError
+from derand_torch.guarantees.means import Loss, Moments, Share, melded
 from derand_torch.guarantees.occam import hammer, power, razor, risk, step_up, subset
 from derand_torch.guarantees.selection import price
-from derand_torch.guarantees.tails import clopper_pearson, hoeffding, log_tail
+from derand_torch.guarantees.tails import log_tail
 
 DELTA = 0.1
 
 
-@pytest.mark.parametrize(("hits", "rows"), [(0, 7), (7, 7), (3, 10), (410, 5000)])
-def test_clopper_pearson_equals_scipy(hits, rows):
-    expected = stats.binomtest(hits, rows).proportion_ci(0.93, "exact")
-    assert clopper_pearson(hits, rows, 0.07) == pytest.approx(tuple(expected), abs=1e-9)
+def share(hits, rows):
+    return Share(Moments.of_rows(hits, rows))
 
 
-@pytest.mark.parametrize("interval", [clopper_pearson, hoeffding])
-@pytest.mark.parametrize("rows", [1, 12, 300])
-def test_each_end_misses_at_most_half_the_level(interval, rows):
+def loss(total, rows):
+    return Loss(Moments.of_rows(total, rows), bounded=True)
+
+
+@pytest.mark.parametrize("mean", [share, loss])
+@pytest.mark.parametrize("rows", [1, 7, 60])
+def test_each_end_misses_at_most_its_level(mean, rows):
     hits, truth = np.arange(rows + 1), np.linspace(0.001, 0.999, 499)[:, None]
-    low, high = interval(hits, rows, DELTA)
+    low, high = np.array([(mean(each, rows).least(DELTA), mean(each, rows).most(DELTA)) for each in hits]).T
     chances = stats.binom.pmf(hits, rows, truth)
-    assert (chances * (low > truth)).sum(1).max() <= DELTA / 2
-    assert (chances * (high < truth)).sum(1).max() <= DELTA / 2
+    assert (chances * (low > truth)).sum(1).max() <= DELTA
+    assert (chances * (high < truth)).sum(1).max() <= DELTA
 
 
-@pytest.mark.parametrize("interval", [clopper_pearson, hoeffding])
-def test_no_rows_say_nothing(interval):
-    assert interval(0.0, 0.0, DELTA) == (0, 1)
+@pytest.mark.parametrize("mean", [share, loss])
+def test_no_rows_say_nothing(mean):
+    assert (mean(0, 0).least(DELTA), mean(0, 0).most(DELTA)) == (0, 1)
 
 
-def test_hoeffding_covers_fractional_losses():
-    totals = np.random.default_rng(0).beta(0.1, 0.4, (5000, 40)).sum(1)
-    low, high = hoeffding(totals, 40, DELTA)
-    assert 0 < ((low > 0.2) | (high < 0.2)).mean() <= DELTA
+@pytest.mark.parametrize(("first", "second"), [(3, 5), (8, 30)])
+def test_a_melded_difference_of_tiny_groups_misses_at_most_its_level(first, second):
+    hits = np.indices((first + 1, second + 1)).reshape(2, -1)
+    bounds = melded([(share(a, first).reach(1), share(b, second).reach(-1)) for a, b in hits.T], DELTA)
+    a, b = np.linspace(0.01, 0.99, 30)[np.indices((30, 30)).reshape(2, -1, 1)]
+    chances = stats.binom.pmf(hits[0], first, a) * stats.binom.pmf(hits[1], second, b)
+    assert DELTA / 3 < (chances * (bounds < a - b)).sum(1).max() <= DELTA
+
+
+def test_betting_gains_from_a_small_variance():
+    losses = np.random.default_rng(0).normal(0, 0.15, 1400) ** 2
+    bound = Loss(Moments.of(losses, np.ones(1400)), bounded=True).most(DELTA)
+    assert 1.645 * stats.sem(losses) < bound - losses.mean() < 0.005
 
 
 def test_tails_equal_scipy_and_hoeffding_bounds_them():
@@ -56,9 +68,7 @@ def test_the_power_shape_is_the_integral_of_its_prior(alpha):
 def test_the_power_hammer_meets_the_closed_form_over_hoeffding():
     alpha, density, rows = 2, 30, 10**6
     width = math.sqrt((math.log((alpha + 1) / DELTA) + (1 + 1 / alpha) * math.log(density)) / (2 * rows))
-    high = hoeffding(rows / 2, rows, 2 * hammer(DELTA, density, power(alpha)))[1]
-    assert high <= 0.5 + width
-    assert high - 0.5 == pytest.approx(width, rel=1e-4)
+    assert math.exp(-2 * rows * width**2) == pytest.approx(hammer(DELTA, density, power(alpha)))
 
 
 def test_the_hammer_is_the_razor_for_a_single_choice():
@@ -83,8 +93,12 @@ def errors():
     return np.sort(np.random.default_rng(0).binomial(500, 0.3, (20_000, 40)), axis=1)
 
 
+def upper_end(counts, level):
+    return stats.beta.isf(level, counts + 1, 500 - counts)
+
+
 def too_hopeful(counts, level):
-    return (clopper_pearson(counts, 500, 2 * level)[1] < 0.3).mean()
+    return (upper_end(counts, level) < 0.3).mean()
 
 
 def test_the_razor_covers_the_best_candidate(errors):
@@ -95,7 +109,7 @@ def test_the_razor_covers_the_best_candidate(errors):
 def test_the_razor_covers_any_choice_under_an_uneven_prior(errors):
     priors = 1 / np.arange(1, 41) / (1 / np.arange(1, 41)).sum()
     shuffled = np.random.default_rng(1).permuted(errors[:3000], axis=1)
-    highs = clopper_pearson(shuffled, 500, [2 * razor(DELTA, prior) for prior in priors])[1]
+    highs = upper_end(shuffled, [razor(DELTA, prior) for prior in priors])
     assert DELTA / 2 < (highs.min(1) < 0.3).mean() <= DELTA
 
 
