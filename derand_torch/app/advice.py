@@ -15,7 +15,7 @@ def advice_on_a_miss(outcome: "Outcome") -> str:
     if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
         return f"These strategies meet them: {', '.join(meeting)}."
     if outcome.chosen == "auto":
-        return "Loosen them with task.slack, or merge small groups with dataset.min_group_size."
+        return "Loosen them with task.slack, or give a group with few rows another group's name in the table."
     if outcome.config.get("strategy", {}).get("strict") is False:
         return "Try strategy.strict=true or +strategy=auto, which aim to meet them."
     return "Try +strategy=auto, which looks among several strategies for a model that meets them."

@@ -1,6 +1,5 @@
 """What a run prints. Users' text is never read as markup."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +10,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from derand_torch.app.advice import advice_on_a_miss, aims_to_meet
+from derand_torch.app.verdict import cost, headline, proven_violation, standings
+from derand_torch.app.wording import figure, number, signed
 from derand_torch.encoding.prepare import Dataset
 
 if TYPE_CHECKING:
     from derand_torch.app.outcome import Outcome
 
 _MOST_COLUMNS = 200
+_MOST_CONSTRAINTS = 4
 
 
 def _console(**settings: Any) -> Console:
@@ -73,7 +75,7 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
     if constraints:
         listed = (
             "; ".join(map(str, constraints))
-            if len(constraints) <= 4
+            if len(constraints) <= _MOST_CONSTRAINTS
             else f"{len(constraints)} of {outcome.task.name}"
         )
         say(f"Constraints: {listed}. In brackets, the violation: zero or less is met.")
@@ -81,6 +83,7 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
     for name, model in outcome.models.items():
         if note := model.origin.get("note"):
             say(f"{name} {note}.")
+    _show_verdict(outcome)
     for note in outcome.notes:
         say(f"Warning: {note}")
     if (missed := outcome.unmet(outcome.chosen)) and not outcome.unmet("stochastic"):
@@ -90,20 +93,31 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
     say(f"Report: {out / 'report.html'}")
 
 
+def _show_verdict(outcome: "Outcome") -> None:
+    say(f"\n{headline(outcome)[1]}")
+    everything = standings(outcome)
+    worst = sorted(everything, key=lambda each: (each.train.word != "unmet", each.test.word != "unmet"))
+    for each in worst[:_MOST_CONSTRAINTS]:
+        say(f"- {each.asks} {each.widest}".rstrip())
+        say(f"  Train {each.train}; test {each.test}; new data {each.check.proof} ({each.meaning}).")
+    if (more := len(everything) - _MOST_CONSTRAINTS) > 0:
+        say(f"- {more} more are in the report.")
+    say(cost(outcome))
+
+
 def _results_table(outcome: "Outcome") -> Table:
     constrained = bool(outcome.compiled.problem.constraints)
     headers = ["method", *outcome.rows, "test\ndrift", "orderly"]
-    headers += ["test\ndisparity", "on train", "certificate\n(on test)"] if constrained else []
+    headers += ["test\ndisparity", "on train", "proven\nviolation"] if constrained else []
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for method, rows in outcome.results.groupby("method", sort=False):
         train, *_, test = by_split = list(rows.itertuples())
-        cells = [
-            _objective(r.objective) + (f" ({_signed(r.violation)})" if constrained else "") for r in by_split
-        ]
-        cells += [_number(test.drift), _number(test.orderliness, ".0%")]
+        cells = [figure(r.objective) + f" ({signed(r.violation):>7})" * constrained for r in by_split]
+        cells += [number(test.drift), number(test.orderliness, ".0%")]
         if constrained:
-            verdict = outcome.certificate.verdict(method) if method in outcome.models else ""
-            cells += [_number(test.disparity), "met" if train.violation <= 0 else "unmet", verdict]
+            entry = outcome.certificate.strategies.get(method)
+            cells += [number(test.disparity), "met" if train.violation <= 0 else "unmet"]
+            cells += [proven_violation(entry) if entry else ""]
         table.add_row(method, *cells, style="bold" if method == outcome.chosen else None)
     return table
 
@@ -113,16 +127,3 @@ def _show(table: Table) -> None:
     console = _console()
     needed = console.measure(table, options=console.options.update_width(160)).maximum
     _console(width=max(console.width, needed)).print(table)
-
-
-def _objective(value: float) -> str:
-    """Squared errors can be too small for four decimals."""
-    return format(round(value, 9) + 0.0, ".6f" if 1e-9 < abs(value) < 0.01 else ".4f")
-
-
-def _signed(violation: float) -> str:
-    return f"{violation:+.3f}" if violation > 0 else f"{violation:.3f}".replace("-0.000", "0.000").rjust(6)
-
-
-def _number(value: float, form: str = ".3f") -> str:
-    return "" if math.isnan(value) else format(value, form)

@@ -82,6 +82,12 @@ def test_a_registered_model_is_served_as_predict_decides(adult_model, adult_fram
         assert json.loads(ask(frame.astype({"age": float}))[1])["predictions"] == expected
         for row in [0, 1, *frame.index[frame.isna().any(axis=1)][:5]]:
             assert json.loads(ask(frame.loc[[row]])[1])["predictions"] == [expected[row]]
+        records = json.loads(frame[:2].assign(id=["007", None]).to_json(orient="records"))
+        body = json.dumps({"dataframe_records": records, "params": {"keep": "id"}})
+        assert json.loads(request(port, "POST", "/invocations", body)[1])["predictions"] == [
+            {"id": "007", "prediction": expected[0]},
+            {"id": None, "prediction": expected[1]},
+        ]
         assert ask(frame.assign(age=None))[0] == 200
         status, message = ask(frame.assign(age="old"))
         assert status == 400 and "'age' has 'old'" in message

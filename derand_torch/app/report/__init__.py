@@ -13,11 +13,12 @@ PLOTS = ("rates", "roc", "histogram", "classes", "orderliness", "training", "fro
 def write_report(outcome: "Outcome", out: Path) -> None:
     """Write `report.html`, and its plots as images under `plots/`."""
     # Imported here, so that `derand compare` can draw on the same canvas without loading torch.
+    from derand_torch.app.report.canvas import side_by_side
     from derand_torch.app.report.page import render
     from derand_torch.app.report.plots import draw_all
 
     plots = draw_all(outcome)
     (out / "plots").mkdir(exist_ok=True)
-    for name, png in plots.items():
-        (out / "plots" / f"{name}.png").write_bytes(png)
+    for name, images in plots.items():
+        (out / "plots" / f"{name}.png").write_bytes(side_by_side(images))
     (out / "report.html").write_text(render(outcome, plots), encoding="utf-8")

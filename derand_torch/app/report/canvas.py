@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from io import BytesIO
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.image import imread, imsave
 
 BLUE = "#0b66b3"
 ORANGE = "#d9730d"
@@ -23,6 +25,8 @@ _RIGHT = 0.2
 _BOTTOM = 0.55
 _TOP = 0.65
 _BETWEEN = 0.8
+_TILE = (3.6, 3.1)
+_TILE_DPI = 150
 _STYLE: Any = {
     "text.parse_math": False,  # users' names may hold dollar signs
     "text.usetex": False,
@@ -37,6 +41,8 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "axes.formatter.use_mathtext": False,
+    "legend.columnspacing": 1.0,
+    "legend.handlelength": 1.5,
     "grid.color": "#e6e8eb",
     "lines.markersize": 5,
 }
@@ -66,6 +72,25 @@ def panels(count: int, height: float = 3.3, left: float = 0.8, right: float = _R
         axes.xaxis.set_label_coords(0.5, -0.3 / (tall * height))
         axes.yaxis.set_label_coords(-0.58 / width, 0.5)
     return row
+
+
+def tile(title: str = "") -> Axes:
+    """Axes in a figure so narrow that its text can be read on a phone. A page sets several in a row."""
+    axes = Figure(_TILE, _TILE_DPI).add_axes((0.19, 0.15, 0.77, 0.67))
+    axes.locator_params(nbins=4)
+    axes.grid(True)
+    axes.set_title(title)
+    return axes
+
+
+def side_by_side(images: Sequence[bytes]) -> bytes:
+    """PNG images of one height as one."""
+    if len(images) == 1:
+        return images[0]
+    buffer = BytesIO()
+    joined = np.hstack([imread(BytesIO(image)) for image in images])
+    imsave(buffer, joined, format="png", pil_kwargs={"compress_level": 3})
+    return buffer.getvalue()
 
 
 def png(axes: Axes, legend: Sequence[tuple[Artist, str]] = ()) -> bytes:

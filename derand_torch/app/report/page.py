@@ -1,20 +1,21 @@
 """Fills the template. Jinja escapes every value, so users' names stay text."""
 
-import math
 from base64 import b64encode
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from derand_torch import __version__
+from derand_torch.app import verdict
 from derand_torch.app.outcome import Outcome
-from derand_torch.app.report.task_plots import kinds_of
-from derand_torch.app.report.verdict import verdict_of
+from derand_torch.app.report import summary
+from derand_torch.app.report.rate_tables import rate_tables
+from derand_torch.app.wording import figure, number, signed
 
 _MOST_LINES = 1000  # of one table
 
 _METHODS = {
-    "unconstrained": "for accuracy alone",
+    "unconstrained": "trained without constraints",
     "stochastic": "a random member",
     "threshold": "the members' vote or mean",
     "hashing": "the row's hash picks",
@@ -26,7 +27,7 @@ _METHODS = {
 }
 
 
-def render(outcome: Outcome, plots: dict[str, bytes]) -> str:
+def render(outcome: Outcome, plots: dict[str, list[bytes]]) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -34,38 +35,32 @@ def render(outcome: Outcome, plots: dict[str, bytes]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "signed": signed}
-    entry = outcome.certificate.strategies[outcome.chosen]
-    others = (outcome.figures(method, "test").rates.tolist() for method in ("unconstrained", "stochastic"))
-    rates = list(zip(entry.rates, *others, strict=True))
+    environment.filters |= {
+        "figure": figure,
+        "number": number,
+        "signed": signed,
+        "proven_violation": verdict.proven_violation,
+        "image": lambda png: f"data:image/png;base64,{b64encode(png).decode()}",
+    }
+    tone, headline = verdict.headline(outcome)
+    chosen = {
+        name: model.origin["chose"] for name, model in outcome.models.items() if "chose" in model.origin
+    }
     return environment.get_template("report.html").render(
         outcome=outcome,
         version=__version__,
         most=_MOST_LINES,
-        verdict=verdict_of(outcome),
-        entry=entry,
-        constrained=bool(outcome.compiled.problem.constraints),
-        about=_METHODS
-        | {name: m.origin["chose"] for name, m in outcome.models.items() if "chose" in m.origin},
-        results=[list(rows.itertuples()) for _, rows in outcome.results.groupby("method", sort=False)],
+        words=verdict.words_of(outcome),
+        tone=tone,
+        headline=headline,
+        cost=verdict.cost(outcome),
+        decisions=summary.decisions(outcome),
+        use_of_groups=summary.use_of_groups(outcome),
+        next_step=summary.next_step(outcome),
+        standings=verdict.standings(outcome),
+        rate_tables=rate_tables(outcome),
+        about=_METHODS | chosen,
+        results=[rows.to_dict("records") for _, rows in outcome.results.groupby("method", sort=False)],
         frontier=[list(rows.itertuples()) for _, rows in outcome.frontier.groupby("slack")],
-        rates=[rates[index] for kind in kinds_of(outcome) for index in kind],
-        images={name: f"data:image/png;base64,{b64encode(png).decode()}" for name, png in plots.items()},
+        plots=plots,
     )
-
-
-def number(value: float | None, form: str = ".4f") -> str:
-    """
-    >>> number(0.12345), number(12000, ","), number(None), number(math.nan)
-    ('0.1235', '12,000', '–', '–')
-    """
-    return "–" if value is None or not math.isfinite(value) else format(value, form)
-
-
-def signed(violation: float) -> str:
-    """A plus marks an exceeded constraint, by however little.
-
-    >>> signed(1e-6), signed(-1e-6), signed(-0.02)
-    ('+0.0000', '0.0000', '-0.0200')
-    """
-    return number(violation, "+.4f" if violation > 0 else "z.4f")

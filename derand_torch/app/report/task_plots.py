@@ -1,18 +1,23 @@
 """Each task's own picture. All are drawn from the run's counts, so their cost does not grow with the rows."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 
 from derand_torch.app.outcome import Outcome
-from derand_torch.app.report.canvas import BLUE, GREY, ORANGE, panels, png, short
+from derand_torch.app.report.canvas import BLUE, GREY, ORANGE, panels, png, short, tile
+from derand_torch.app.verdict import words_of
 from derand_torch.rates.expressions import Basic
 
 _MOST_RATES = 20
 _MOST_LABELS = 16
+# The page names the group, since a browser has fonts for every script and Matplotlib has not.
+_SIDES = [("everyone", False, BLUE), ("the group", True, ORANGE)]
 
 
 def rates_of(outcome: Outcome, method: str, split: str = "test") -> dict[Basic, float]:
@@ -27,45 +32,40 @@ def kinds_of(outcome: Outcome) -> list[list[int]]:
     return list(kinds.values())
 
 
-def roc(outcome: Outcome) -> bytes:
-    row = panels(3)
+def roc(outcome: Outcome) -> list[bytes]:
+    row = []
     legend = {}
-    for axes, (method, split) in zip(row, _before_and_after(outcome), strict=True):
+    for title, (method, split) in _before_and_after(outcome).items():
+        row.append(axes := tile(title))
         rates = rates_of(outcome, method, split)
-        for name, of_group, colour in _sides(outcome):
+        for name, of_group, colour in _SIDES:
             own = {(r.definition.name, r.head): v for r, v in rates.items() if bool(r.where) == of_group}
             points = sorted((own["fpr", head], tpr) for (kind, head), tpr in own.items() if kind == "tpr")
             legend[name] = axes.plot(*np.transpose(points), "s--" if of_group else "o-", color=colour)[0]
-        axes.set(title=f"{method}, {split} rows", xlabel="false-positive rate")
-        axes.sharex(row[0])
-        axes.sharey(row[0])
-    row[0].set_ylabel("true-positive rate")
-    row[0].autoscale()
-    return png(row[0], [(artist, name) for name, artist in legend.items()])
+        axes.set(xlabel="false-positive rate", ylabel="true-positive rate")
+    return _on_one_scale(row, legend)
 
 
-def histogram(outcome: Outcome) -> bytes:
-    row = panels(3)
+def histogram(outcome: Outcome) -> list[bytes]:
+    row = []
     target = outcome.dataset.schema.target
     legend: dict[str, Artist] = {}
-    for axes, (method, split) in zip(row, _before_and_after(outcome), strict=True):
+    for title, (method, split) in _before_and_after(outcome).items():
+        row.append(axes := tile(title))
         shares = {r: v for r, v in rates_of(outcome, method, split).items() if r.definition.name == "share"}
-        for name, of_group, colour in _sides(outcome):
+        for name, of_group, colour in _SIDES:
             bins = sorted((*r.arguments, v) for r, v in shares.items() if bool(r.where) == of_group)
             starts, ends, heights = np.array(bins, float).T
             edges = target.low + np.append(starts, ends[-1]) * (target.high - target.low)
             look: Any = {"linewidth": 1.8} if of_group else {"fill": True, "alpha": 0.35}
             legend[name] = axes.stairs(np.nan_to_num(heights), edges, color=colour, **look)
-        axes.set(title=f"{method}, {split} rows", xlabel=f"predicted {short(target.column, 22)}")
-        axes.sharey(row[0])
-    row[0].set_ylabel("share of rows")
-    row[0].autoscale()
-    return png(row[0], [(artist, name) for name, artist in legend.items()])
+        axes.set(xlabel="predicted value", ylabel="share of rows")
+    return _on_one_scale(row, legend)
 
 
-def classes(outcome: Outcome) -> bytes:
+def classes(outcome: Outcome) -> list[bytes]:
     (axes,) = panels(1)
-    names = outcome.dataset.schema.classes
+    names = list(map(words_of(outcome).class_name, outcome.dataset.schema.classes))
     legend = []
     places = np.arange(len(names))
     for shift, (method, colour) in enumerate(_three_models(outcome), -1):
@@ -76,13 +76,13 @@ def classes(outcome: Outcome) -> bytes:
         legend.append((axes.stairs(heights, edges, fill=True, color=colour), method))
     stride = -(-len(names) // _MOST_LABELS)
     shown = names[::stride]
-    axes.set_xticks(places[::stride], [short(name, 100 // len(shown)) for name in shown])
+    axes.set_xticks(places[::stride], [short(name, 110 // len(shown)) for name in shown])
     axes.set(xlabel=short(outcome.dataset.schema.target.column), ylabel="accuracy on the class's test rows")
     axes.grid(False, axis="x")
-    return png(axes, legend)
+    return [png(axes, legend)]
 
 
-def rates(outcome: Outcome) -> bytes:
+def rates(outcome: Outcome) -> list[bytes]:
     intervals = outcome.certificate.strategies[outcome.chosen].rates
     kinds = kinds_of(outcome)[: _MOST_RATES // 2]
     if sum(map(len, kinds)) > _MOST_RATES:  # the ends of each kind are what sets its gap
@@ -105,16 +105,24 @@ def rates(outcome: Outcome) -> bytes:
         f" ({len(shown)} of {len(intervals)}: the lowest and highest)" if len(shown) < len(intervals) else ""
     )
     axes.set(ylim=(places[-1] + 0.7, -0.7), xlabel=f"rate on the test rows{some}")
-    return png(axes, [*legend, (bars, f"{outcome.certificate.confidence:.0%} interval")])
+    return [png(axes, [*legend, (bars, f"{outcome.certificate.confidence:.0%} interval")])]
 
 
-def _before_and_after(outcome: Outcome) -> list[tuple[str, str]]:
-    return [("unconstrained", "test"), (outcome.chosen, "train"), (outcome.chosen, "test")]
+def _on_one_scale(row: list[Axes], legend: Mapping[str, Artist]) -> list[bytes]:
+    for axes in row[1:]:
+        axes.sharex(row[0])
+        axes.sharey(row[0])
+    row[0].autoscale()
+    return [png(axes, [(artist, name) for name, artist in legend.items()]) for axes in row]
+
+
+def _before_and_after(outcome: Outcome) -> dict[str, tuple[str, str]]:
+    return {
+        "before, on the test rows": ("unconstrained", "test"),
+        "after, on the training rows": (outcome.chosen, "train"),
+        "after, on the test rows": (outcome.chosen, "test"),
+    }
 
 
 def _three_models(outcome: Outcome) -> list[tuple[str, str]]:
     return [("unconstrained", GREY), ("stochastic", ORANGE), (outcome.chosen, BLUE)]
-
-
-def _sides(outcome: Outcome) -> list[tuple[str, bool, str]]:
-    return [("everyone", False, BLUE), (f"group: {short(outcome.dataset.protected)}", True, ORANGE)]
