@@ -26,6 +26,7 @@ _EXPORTS = {
     "strategies.lsh": ["LSH"],
     "strategies.threshold": ["Threshold"],
     "strategies.varbin": ["VarBin"],
+    "estimators.classifier": ["Classifier"],
     "estimators.wrappers": ["from_fairlearn", "from_probabilities", "from_scorer"],
     "saving.save_load": ["load", "save"],
     "training.derandomize": ["Derandomize"],

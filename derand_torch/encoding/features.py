@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from numbers import Real
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,15 @@ from derand_torch.encoding.embedding import MODEL, embed
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import USUAL_SPAN, date_order, parse_dates
 from derand_torch.tables.text import MISSING, fold
-from derand_torch.tables.values import finite, look_up, parse_booleans, parse_numbers, to_levels
+from derand_torch.tables.values import (
+    Parsed,
+    finite,
+    look_up,
+    parse_booleans,
+    parse_numbers,
+    regrouped,
+    to_levels,
+)
 
 MAX_LEVELS = 1_000
 FAR = 3  # a value is far from the range of training beyond so many of its widths
@@ -69,7 +78,10 @@ class Scalar:
         return (values < self.low - margin) | (values > self.high + margin)
 
     def encode(self, column: pd.Series) -> Encoded:
-        values = self._round(self._read(column, (self.low, self.high)))
+        return self.standardise(self._read(column, (self.low, self.high)))
+
+    def standardise(self, values: np.ndarray) -> Encoded:
+        values = self._round(values)
         missing = np.isnan(values)
         scores = np.where(missing, 0.0, (values - self.mean) / self.scale).clip(-1e6, 1e6) + 0.0  # no -0.0
         if self.flagged:
@@ -77,14 +89,7 @@ class Scalar:
         return scores[:, None], missing
 
     def _read(self, column: pd.Series, span: tuple[float, float] | None) -> np.ndarray:
-        if self.type == "date":
-            return finite(column, parse_dates(column, self.day_first, span or USUAL_SPAN), "date")
-        values, unreadable = parse_numbers(column, span)
-        if self.type == "boolean" and unreadable.any():
-            truth, not_boolean = parse_booleans(column)
-            values = np.where(unreadable, truth, values)
-            unreadable = unreadable & not_boolean
-        return finite(column, (values, unreadable), self.type)
+        return finite(column, _parse(column, self.type, span, self.day_first), self.type)
 
     def _round(self, values: np.ndarray) -> np.ndarray:
         return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values
@@ -199,5 +204,90 @@ class Text:
         return embed(["" if text.lower() in MISSING else text for text in texts])
 
 
-Feature = Scalar | Category | Buckets | Text
-ENCODINGS = {encoding.__name__: encoding for encoding in (Scalar, Category, Buckets, Text)}
+@dataclass
+class Levels:
+    """One-hot values of a typed column, then a flag for a missing one. Any other value is all zeros.
+
+    Unlike a `Category`, it keeps `a` and `A` apart and can have a level `NA`, as other libraries' models do.
+    """
+
+    type: ClassVar[str] = "category"
+    column: str
+    levels: list[str]
+
+    @staticmethod
+    def spelled(cell: Any) -> str:
+        """One name for a number, since a missing value turns a column's integers into floats."""
+        is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and float(cell).is_integer()
+        return str(int(cell) if is_whole else cell)
+
+    @property
+    def names(self) -> list[str]:
+        return [*(f"{self.column}={level}" for level in self.levels), f"{self.column} is missing"]
+
+    def describe(self) -> str:
+        return f"category with {len(self.levels)} levels"
+
+    def encode(self, column: pd.Series) -> Encoded:
+        rows, cells = pd.factorize(column)
+        texts = pd.Series([self.spelled(cell) for cell in cells], dtype=object, name=self.column)
+        exact = {level: code for code, level in enumerate(self.levels)}
+        codes = np.array([exact.get(text, -1) for text in texts], np.int64)
+        if (other := codes < 0).any():  # a file may spell a level otherwise, or a missing value
+            folded = {str(name): code for name, code in regrouped(exact, fold).items()}
+            codes[other] = look_up(texts[other], folded, missing=len(self.levels))
+        codes = np.append(codes, len(self.levels))[rows]
+        return codes[:, None] == np.arange(len(self.names)), codes < 0
+
+
+@dataclass
+class Ranks:
+    """A number, boolean or date by its place among `edges`, so that no rounding moves it across one.
+
+    Its code is 0 if it is missing, and else one more than the number of edges below it.
+    """
+
+    column: str
+    type: str
+    edges: list[float]
+    low: float
+    high: float
+
+    @property
+    def step(self) -> float:
+        """What a code counts in: a power of two that gives about the range of a standardised number."""
+        return 4 / 2 ** (len(self.edges) + 1).bit_length()
+
+    @property
+    def names(self) -> list[str]:
+        return [self.column]
+
+    def describe(self) -> str:
+        return f"{self.type} ranked among {len(self.edges):,} edges"
+
+    def encode(self, column: pd.Series) -> Encoded:
+        values = values_in(column, self.type, (self.low, self.high))
+        codes = np.where(np.isnan(values), 0, np.searchsorted(self.edges, values) + 1)
+        return codes[:, None] * self.step, np.zeros(len(column), bool)
+
+
+def values_in(column: pd.Series, type: str, span: tuple[float, float] | None = None) -> np.ndarray:
+    """As float64, with NaN where missing. They may be infinite."""
+    values, unreadable = _parse(column, type, span, None)
+    finite(column, (np.zeros(len(column)), unreadable), type)
+    return values
+
+
+def _parse(column: pd.Series, type: str, span: tuple[float, float] | None, day_first: bool | None) -> Parsed:
+    if type == "date":
+        return parse_dates(column, day_first, span or USUAL_SPAN)
+    values, unreadable = parse_numbers(column, span)
+    if type == "boolean" and unreadable.any():
+        truth, not_boolean = parse_booleans(column)
+        values = np.where(unreadable, truth, values)
+        unreadable = unreadable & not_boolean
+    return values, unreadable
+
+
+Feature = Scalar | Category | Buckets | Text | Levels | Ranks
+ENCODINGS = {encoding.__name__: encoding for encoding in (Scalar, Category, Buckets, Text, Levels, Ranks)}

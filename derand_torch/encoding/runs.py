@@ -1,6 +1,6 @@
 """Where a schema's categories lie among its features, so that trees can read each as one column."""
 
-from derand_torch.encoding.features import Category
+from derand_torch.encoding.features import Category, Levels
 from derand_torch.encoding.schema import Schema
 
 
@@ -9,7 +9,7 @@ def one_hot_runs(schema: Schema) -> list[list[int]]:
     runs = []
     start = 0
     for feature in schema.features:
-        if isinstance(feature, Category):
+        if isinstance(feature, Category | Levels):
             runs.append([start, len(feature.names)])
         start += len(feature.names)
     if groups := schema.group_features:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from derand_torch.encoding.attributes import Attribute, combinations
 from derand_torch.encoding.derived import Derived, label_column
-from derand_torch.encoding.features import ENCODINGS, Category, Feature, Scalar
+from derand_torch.encoding.features import ENCODINGS, Category, Feature, Levels, Ranks, Scalar
+from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.tables.header import is_numbered
@@ -55,7 +56,8 @@ class Schema:
         # A reader of format 1 respells every number, so it would never find a code such as `01`.
         has_codes = any(fold(plainly(name)) != fold(name) for name in names)
         has_fields = any(getattr(self, name) for name in _FORMAT_2_FIELDS)
-        return 2 if has_codes or has_fields or is_numbered(self.headerless) else 1
+        has_encodings = any(isinstance(feature, Levels | Ranks) for feature in self.features)
+        return 2 if has_codes or has_fields or has_encodings or is_numbered(self.headerless) else 1
 
     @property
     def kind(self) -> str:
@@ -109,8 +111,10 @@ class Schema:
         expected = self.inputs + self.label_inputs if labelled else self.inputs
         return read_chunks(path, options, expected=expected, headerless=self.headerless)
 
-    def encode(self, frame: pd.DataFrame) -> tuple[Tensor, Tensor | None]:
+    def encode(self, frame: Any) -> tuple[Tensor, Tensor | None]:
         """Features [rows, d] as float32, and the int64 key of each row if the model has one."""
+        if not isinstance(frame, pd.DataFrame):
+            frame = as_frame(frame, self.inputs)
         x, unseen = self.feature_matrix(frame)
         warn_of_unseen(unseen)
         return torch.from_numpy(x), self.keys(frame)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.kernels.banks import Bank, pick
+from derand_torch.kernels.heads import LabelModel
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.output import Output
 from derand_torch.kernels.projection import Grid, ProjectedBatch
@@ -61,3 +62,15 @@ class Chances(Members):
 
     def contested(self, votes: Tensor) -> Tensor:
         return votes.amax(1) < 1
+
+
+class Elsewhere(LabelModel):
+    """Holds the place of a label model that stays in its own library, whose chances come with the rows."""
+
+    classes: int
+
+    def __init__(self, classes: int) -> None:
+        super().__init__(classes=classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.new_full((len(x), self.classes), 1 / self.classes, dtype=torch.float64)

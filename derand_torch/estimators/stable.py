@@ -15,6 +15,7 @@ from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import ByMember, Deterministic, Vote
 from derand_torch.kernels.hashing import RANGE
+from derand_torch.rates.problem import Problem
 from derand_torch.saving.model import keys_of
 from derand_torch.strategies.base import Strategy
 
@@ -64,8 +65,16 @@ class Outside:
 class StableModel:
     """Gives a row the same decision every time, alone or in any batch, and keeps the lottery's rates."""
 
-    def __init__(self, outside: Outside, strategy: Strategy, rows: HashedRows, module: Deterministic) -> None:
+    def __init__(
+        self,
+        outside: Outside,
+        strategy: Strategy,
+        rows: HashedRows,
+        module: Deterministic,
+        problem: Problem | None = None,
+    ) -> None:
         self.strategy = strategy
+        self.problem_ = problem
         self._outside = outside
         self._rows = rows
         self._module = module

@@ -74,6 +74,7 @@ def from_scorer(
     by_group: bool = False,
     strategy: Strategy = _CHOSEN_HASHING,
     positive: Any = None,
+    sample_weight: Any = None,
 ) -> StableModel:
     """Meet `problem` with the best mixture of thresholds on a frozen score, and derandomize that.
 
@@ -83,10 +84,11 @@ def from_scorer(
         by_group: Whether each group may have thresholds of its own. `predict` then needs the groups.
         strategy: Any. There are no validation rows, so `seeds` above 1 means `strict` with that many draws.
         positive: The label that high scores of a function stand for. By default the greater of the two.
+        sample_weight: How much each row counts in every rate.
     """
     from derand_torch.estimators.scorer import of_thresholds  # it needs SciPy
 
-    return of_thresholds(scorer, X, y, group, problem, by_group, strategy, positive)
+    return of_thresholds(scorer, X, y, group, problem, by_group, strategy, positive, sample_weight)
 
 
 def _of_chances(outside: Outside, strategy: Strategy, X: Any) -> StableModel:

@@ -1,11 +1,12 @@
 """Saving and loading a deterministic model, without pickle."""
 
+import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
-import derand_torch.kernels.heads  # noqa: F401  (registers its tags)
+import derand_torch.kernels.tree_logits  # noqa: F401  (registers its tag, and those of the heads)
 from derand_torch import __version__
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
@@ -18,26 +19,34 @@ from derand_torch.saving.model import Model
 __all__ = ["Model", "load", "save"]
 
 
+@runtime_checkable
+class _Convertible(Protocol):
+    def as_model(self) -> Model: ...
+
+
 def save(
-    model: Deterministic | Model,
+    model: Deterministic | Model | _Convertible,
     path: str | Path,
     *,
     schema: Schema | None = None,
     problem: Problem | None = None,
     strategy: Any = None,
 ) -> None:
-    """Write a strategy's module, or a loaded model, as the new folder `path`.
+    """Write a strategy's module, a fitted `Classifier` or a loaded model as the new folder `path`.
 
     Args:
         schema: How raw rows are encoded. Without it the model takes numbers.
         problem: The constraints that an audit holds the model to.
         strategy: The strategy that made the model, or its name.
     """
+    if isinstance(model, _Convertible):
+        model = model.as_model()
     if isinstance(model, Deterministic):
         model = Model(model)
     if not isinstance(model, Model):
         raise DerandError(
-            f"A {type(model).__name__} cannot be saved. Pass one of Derandomize's models, or a loaded one."
+            f"A {type(model).__name__} cannot be saved. Pass one of Derandomize's models, a loaded one or a "
+            "dr.Classifier: of a search, its best_estimator_; of a Pipeline, a Classifier around that."
         )
     schema = schema or model.schema
     problem = problem or model.problem
@@ -67,6 +76,8 @@ def load(path: str | Path, network: nn.Module | None = None) -> Model:
     module.origin = content["origin"]
     schema = content["schema"]
     problem = content["problem"]
-    return Model(
+    model = Model(
         module, schema and Schema.from_json(schema), problem and from_json(problem), content["strategy"]
     )
+    model.checksum = json.loads(Path(path, folder.DESCRIPTION).expanduser().read_bytes())["checksum"]
+    return model

@@ -1,0 +1,71 @@
+"""Tables that come from Python. Their columns have types already, so none is guessed and none left out."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from derand_torch.encoding.features import MAX_LEVELS, Levels, Scalar
+from derand_torch.errors import DerandError, DerandWarning
+
+_MOST_SPARSE_CELLS = 2**28
+_TYPES = {
+    **dict.fromkeys(("integer", "floating", "mixed-integer-float", "decimal", "empty"), "number"),
+    **dict.fromkeys(("datetime64", "datetime", "date"), "date"),
+    "boolean": "boolean",
+}
+
+
+def as_frame(rows: Any, names: list[str] | None = None) -> pd.DataFrame:
+    """A DataFrame, array, sparse matrix or list of rows. Unnamed columns get `names`, or else 0, 1, ..."""
+    if hasattr(rows, "to_pandas"):
+        rows = rows.to_pandas()
+    if isinstance(rows, pd.DataFrame) and list(rows.columns) != list(range(rows.shape[1])):
+        return rows.rename(columns=str)
+    frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(_matrix(rows), copy=False)
+    names = names or [str(place) for place in frame.columns]
+    if len(names) != frame.shape[1]:
+        raise DerandError(
+            f"The model takes {len(names)} columns, but these rows have {frame.shape[1]}. "
+            "Pass those of training in their order, or a DataFrame that names them."
+        )
+    return frame.set_axis(names, axis=1)
+
+
+def type_of(column: pd.Series) -> str:
+    """A number, boolean, date or category."""
+    inferred = pd.api.types.infer_dtype(column, skipna=True)
+    if inferred in ("timedelta64", "timedelta", "complex"):
+        raise DerandError(f"Column {column.name!r} holds {inferred} values. Convert them to real numbers.")
+    return _TYPES.get(inferred, "category")
+
+
+def typed_feature(column: pd.Series) -> Scalar | Levels:
+    if (type := type_of(column)) != "category":
+        return Scalar.fit(column, type)
+    levels = list(dict.fromkeys(map(Levels.spelled, common_values(column))))
+    if not levels and column.notna().any():
+        message = f"No value of column {column.name!r} occurs twice, so it tells nothing. Drop or convert it."
+        warnings.warn(message, DerandWarning, stacklevel=2)
+    return Levels(str(column.name), levels)
+
+
+def common_values(column: pd.Series) -> list[Any]:
+    """The commonest of those that occur more than once."""
+    counts = column.value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    return counts.index[counts > 1][:MAX_LEVELS].tolist()
+
+
+def _matrix(rows: Any) -> np.ndarray:
+    if hasattr(rows, "toarray"):
+        if rows.shape[0] * rows.shape[1] > _MOST_SPARSE_CELLS:
+            raise DerandError(
+                f"A sparse matrix is made dense, and {rows.shape[0]:,} × {rows.shape[1]:,} cells are over "
+                f"the limit of {_MOST_SPARSE_CELLS:,}. Pass the columns before they are one-hot encoded."
+            )
+        rows = rows.toarray()
+    matrix = np.asarray(rows, object if isinstance(rows, list | tuple) else None)
+    if matrix.ndim != 2:
+        raise DerandError(f"Expected a table `[rows, columns]`, but got shape {list(matrix.shape)}.")
+    return matrix

@@ -1,0 +1,156 @@
+"""Follows a table's columns through the steps that prepare them for a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MaxAbsScaler,
+    MinMaxScaler,
+    OneHotEncoder,
+    OrdinalEncoder,
+    RobustScaler,
+    StandardScaler,
+)
+
+from derand_torch.encoding.features import Levels, Scalar
+from derand_torch.encoding.frames import common_values
+from derand_torch.errors import DerandError
+
+Step = Callable[[np.ndarray], np.ndarray]
+
+
+class Unconvertible(DerandError):
+    """Its message says what about the estimator has no form that can be saved."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One input of a model, as a function of one `column` of the table.
+
+    Unless it looks up `levels`, it is a straight line that does not fall, but for missing values.
+    """
+
+    column: int
+    steps: tuple[Step, ...] = ()
+    levels: tuple[Any, ...] | None = None
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            for step in self.steps:
+                values = step(values)
+        return values
+
+    def then(self, step: Step) -> "Reading":
+        return replace(self, steps=(*self.steps, step))
+
+    def looked_up(self, levels: Sequence[Any], numbers: Sequence[float], other: float) -> "Reading":
+        table = {_key(level): number for level, number in zip(levels, numbers, strict=True)}
+        found = self.then(lambda values: np.array([table.get(_key(each), other) for each in values], float))
+        return replace(found, levels=tuple(levels) if self.levels is None else self.levels)
+
+
+def through(step: Any, readings: list[Reading]) -> list[Reading]:
+    """What a fitted scikit-learn transformer makes of these inputs."""
+    match step:
+        case None | "passthrough" | FunctionTransformer(func=None):
+            return readings
+        case "drop":
+            return []
+        case FrozenEstimator():
+            return through(step.estimator, readings)
+        case Pipeline():
+            for _, each in step.steps:
+                readings = through(each, readings)
+            return readings
+        case ColumnTransformer(transformer_weights=None):
+            inputs = step._transformer_to_input_indices
+            parts = [(each, [readings[i] for i in inputs[name]]) for name, each, _ in step.transformers_]
+            return [reading for each, own in parts if own for reading in through(each, own)]
+        case SelectorMixin():
+            return [readings[place] for place in step.get_support(indices=True)]
+        case SimpleImputer() if pd.isna(step.missing_values):
+            return _imputed(step, readings)
+        case OneHotEncoder(min_frequency=None, max_categories=None):
+            return _one_hot(step, readings)
+        case OrdinalEncoder(min_frequency=None, max_categories=None):
+            return [_ordinal(step, *pair) for pair in zip(readings, step.categories_, strict=True)]
+        case StandardScaler() | RobustScaler() | MaxAbsScaler() | MinMaxScaler():
+            if not getattr(step, "clip", False):
+                return [each.then(partial(_scaled, step, place)) for place, each in enumerate(readings)]
+    raise Unconvertible(f"its step {' '.join(repr(step).split())} is not one that is converted")
+
+
+def encoded(features: Sequence[Any], frame: pd.DataFrame) -> list[Reading]:
+    """Our own features as readings."""
+    readings = []
+    for column, feature in enumerate(features):
+        if isinstance(feature, Scalar):
+            steps = (partial(_standardised, feature, place) for place in range(len(feature.names)))
+            readings += [Reading(column, (step,)) for step in steps]
+            continue
+        values = {Levels.spelled(value): value for value in common_values(frame.iloc[:, column])}
+        readings += _indicators(Reading(column), [*values.values(), np.nan])
+    return readings
+
+
+def _key(value: Any) -> Any:
+    return None if pd.isna(value) else value
+
+
+def _standardised(feature: Scalar, place: int, values: np.ndarray) -> np.ndarray:
+    return feature.standardise(values)[0][:, place].astype(np.float32).astype(np.float64)
+
+
+def _scaled(scaler: Any, place: int, values: np.ndarray) -> np.ndarray:
+    """In the scaler's own order of operations, so with its rounding."""
+    if isinstance(scaler, MinMaxScaler):
+        return values * scaler.scale_[place] + scaler.min_[place]
+    centre = scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)
+    centred = values if centre is None else values - centre[place]
+    return centred if scaler.scale_ is None else centred / scaler.scale_[place]
+
+
+def _imputed(imputer: SimpleImputer, readings: list[Reading]) -> list[Reading]:
+    pairs = zip(readings, imputer.statistics_, strict=True)
+    filled = [reading.then(partial(_filled, fill)) for reading, fill in pairs if not pd.isna(fill)]
+    flagged = imputer.indicator_.features_ if imputer.add_indicator else []
+    return filled + [readings[place].then(lambda values: pd.isna(values) * 1.0) for place in flagged]
+
+
+def _filled(fill: Any, values: np.ndarray) -> np.ndarray:
+    return np.where(pd.isna(values), fill, values)
+
+
+def _one_hot(encoder: OneHotEncoder, readings: list[Reading]) -> list[Reading]:
+    dropped = [None] * len(readings) if encoder.drop_idx_ is None else encoder.drop_idx_
+    return [
+        indicator
+        for reading, levels, left_out in zip(readings, encoder.categories_, dropped, strict=True)
+        for place, indicator in enumerate(_indicators(reading, levels.tolist()))
+        if place != left_out
+    ]
+
+
+def _indicators(reading: Reading, levels: list[Any]) -> list[Reading]:
+    coded = reading.looked_up(levels, range(len(levels)), -1)
+    return [coded.then(partial(_is, code)) for code in range(len(levels))]
+
+
+def _is(code: int, codes: np.ndarray) -> np.ndarray:
+    return (codes == code) * 1.0
+
+
+def _ordinal(encoder: OrdinalEncoder, reading: Reading, levels: np.ndarray) -> Reading:
+    codes = np.where(pd.isna(levels), encoder.encoded_missing_value, np.arange(len(levels)))
+    unknown = np.nan if encoder.unknown_value is None else encoder.unknown_value
+    return reading.looked_up(levels.tolist(), codes.tolist(), unknown)
