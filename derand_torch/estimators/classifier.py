@@ -187,7 +187,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):
-            return checked("random_state.seed", self.random_state)
+            return checked("seed", self.random_state)
         return int(check_random_state(self.random_state).randint(2**31))
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:

@@ -13,10 +13,11 @@ import torch
 
 from derand_torch.encoding.features import MAX_LEVELS, Feature, Levels, Ranks, Scalar, values_in
 from derand_torch.encoding.frames import common_values, type_of
+from derand_torch.errors import DerandError
 from derand_torch.estimators.boosters import Booster
 from derand_torch.estimators.readings import Reading, Step, Unconvertible
 from derand_torch.fitting.histogram_trees import RawTest
-from derand_torch.fitting.trees import Node, compile_forest
+from derand_torch.fitting.trees import MAX_MASK_BYTES, Node, compile_forest
 from derand_torch.kernels.forest import Columns
 from derand_torch.kernels.heads import LabelModel, LinearLogits
 from derand_torch.kernels.projection import Grid
@@ -103,7 +104,10 @@ def trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order:
 
     outputs = booster.trees(translate)
     first: list[list[Node]] = [[0.0]] if len(outputs) == 1 else []
-    forest = compile_forest([(first + outputs)[label] for label in order], columns)
+    try:
+        forest = compile_forest([(first + outputs)[label] for label in order], columns)
+    except DerandError:
+        raise Unconvertible(f"its trees would take over {MAX_MASK_BYTES // 2**20} MB as tables") from None
     steps = {starts[column]: feature.step for column, feature in ranked.items()}
     edges = forest.edges.clone()
     for row, start in zip(edges, forest.columns.numbers.tolist(), strict=False):

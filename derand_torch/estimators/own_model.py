@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
@@ -115,11 +116,11 @@ def fitted(
     y = np.array(classes)[labels.y.numpy()]
     weights = _weight_argument(estimator, labels)
 
-    def fit(inputs: Any, rows: np.ndarray | None = None) -> OwnModel:
-        if rows is None:
-            return OwnModel(clone(estimator).fit(inputs, y, **weights), classes)
+    def fit(inputs: Any, rows: np.ndarray | slice = slice(None)) -> OwnModel:
         own = {name: values[rows] for name, values in weights.items()}
-        return OwnModel(clone(estimator).fit(_safe_indexing(inputs, rows), y[rows], **own), classes)
+        some = inputs if isinstance(rows, slice) else _safe_indexing(inputs, rows)
+        with config_context(enable_metadata_routing=False):  # the weights are addressed to their step
+            return OwnModel(clone(estimator).fit(some, y[rows], **own), classes)
 
     inputs = X.tocsr() if hasattr(X, "tocsr") else X
     try:

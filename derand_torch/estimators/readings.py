@@ -113,6 +113,8 @@ def _standardised(feature: Scalar, place: int, values: np.ndarray) -> np.ndarray
 
 def _scaled(scaler: Any, place: int, values: np.ndarray) -> np.ndarray:
     """In the scaler's own order of operations, so with its rounding."""
+    if values.dtype == object:
+        raise Unconvertible("it reads a column that it has scaled as categories")
     if isinstance(scaler, MinMaxScaler):
         return values * scaler.scale_[place] + scaler.min_[place]
     centre = scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)

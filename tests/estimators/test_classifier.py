@@ -110,6 +110,19 @@ def test_a_saved_model_decides_alike_from_python_and_from_a_file(request, name, 
     assert written.reason_1.mode()[0] == "income"
 
 
+def test_a_model_of_an_unnamed_array_reads_arrays_and_files(numbers, tmp_path):
+    X, y, sex = numbers
+    X = X.astype(np.float32)
+    model = dr.Classifier(LogisticRegression(), PARITY, strategy=dr.Hashing()).fit(X, y, sex)
+    files = [str(tmp_path / each) for each in ("model", "rows.csv", "out.csv")]
+    dr.save(model, files[0])
+    for rows in (X, X.tolist(), sparse.csr_matrix(X), pd.DataFrame(X)):
+        assert (dr.load(files[0]).predict(rows) == model.predict(X)).all()
+    pd.DataFrame(X).to_csv(files[1], index=False)
+    main(["predict", *files[:2], "--out", files[2]])
+    assert (pd.read_csv(files[2]).prediction == model.predict(X)).all()
+
+
 def test_loading_needs_no_boosting_library(converted, tmp_path):
     dr.save(converted, tmp_path / "model")
     program = (
@@ -214,7 +227,8 @@ def test_weights_count_as_repeated_rows_do(numbers):
 def test_weights_reach_the_last_step_of_a_pipeline(numbers):
     X, y, _ = numbers
     steps = make_pipeline(StandardScaler(), LogisticRegression())
-    model = dr.Classifier(steps, **QUICK).fit(X, y, sample_weight=1 + 4 * y)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = dr.Classifier(steps, **QUICK).fit(X, y, sample_weight=1 + 4 * y)
     steps.fit(X, y, logisticregression__sample_weight=1 + 4 * y)
     assert np.allclose(model.predict_score(X), steps.predict_proba(X)[:, 1], atol=1e-4)
 

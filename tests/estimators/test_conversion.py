@@ -223,6 +223,10 @@ def test_linear_models_after_the_usual_steps(loans, last, classes):
     ("model", "reason"),
     [
         (make_pipeline(PCA(), LogisticRegression()), r"its step PCA\(\)"),
+        (
+            make_pipeline(StandardScaler(), OneHotEncoder(), LogisticRegression()),
+            "scaled as categories",
+        ),
         (SGDClassifier(loss="modified_huber", random_state=0), "chances differ from its own"),
         (lightgbm(linear_tree=True), "leaves hold linear models"),
         (lightgbm(objective="multiclassova", num_class=2), "objective is multiclassova"),
@@ -231,6 +235,6 @@ def test_linear_models_after_the_usual_steps(loans, last, classes):
     ],
 )
 def test_what_cannot_be_converted_says_why(loans, model, reason):
-    frame = loans[0][["income", "debt"]].fillna(0)
+    frame = loans[0][["income", "debt"]].fillna(0).round(1)
     with pytest.raises(Unconvertible, match=reason):
         converted(model.fit(frame, loans[1]), frame)
