@@ -1,20 +1,20 @@
 """Everything that a run has found, from which its files, its table and its report are made."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 from torch import Tensor
 
+from derand_torch.app.checksums import checksum_of
 from derand_torch.app.setup import Setup
 from derand_torch.app.training import Fitted
 from derand_torch.fitting.evidence import frontier, measure
+from derand_torch.fitting.sampling import MAX_ROWS
 from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import Figures
-from derand_torch.saving.folder import DESCRIPTION
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
 from derand_torch.strategies.base import FitData
@@ -68,10 +68,6 @@ class Outcome(Setup):
         return unmet(self.compiled, self.figures(method, split))
 
 
-def checksum_of(model: Path) -> str:
-    return json.loads((model / DESCRIPTION).read_bytes())["checksum"]
-
-
 def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Outcome:
     setup = fitted.setup
     evidence = measure(
@@ -80,7 +76,7 @@ def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Out
         fitted.ensemble,
         fitted.unconstrained,
         fitted.models,
-        data=FitData(setup.rows["train"], setup.compiled.fitted_to(setup.rows["train"].labels)),
+        data=_seen_by_strategies(setup),
         own_figures=setup.task.own_figures,
         validation_is_fresh=not fitted.searched,
     )
@@ -102,3 +98,11 @@ def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Out
         history=fitted.history,
         notes=notes,
     )
+
+
+def _seen_by_strategies(setup: Setup) -> FitData | None:
+    """None where they saw other than the plain training rows, so that their test cannot be repeated."""
+    rows = setup.rows["train"]
+    if setup.config["model"].get("name") == "boosted" or setup.task.smoothing or len(rows) > MAX_ROWS:
+        return None
+    return FitData(rows, setup.compiled.fitted_to(rows.labels))

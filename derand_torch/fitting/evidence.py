@@ -41,7 +41,7 @@ def measure(
     unconstrained: Deterministic,
     models: Models,
     *,
-    data: FitData,
+    data: FitData | None,
     own_figures: OwnFigures,
     validation_is_fresh: bool,
 ) -> Evidence:

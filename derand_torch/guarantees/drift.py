@@ -32,6 +32,7 @@ from derand_torch.strategies.trial import Trial
 
 MOST_ROWS = 100_000
 _EVENTS = 2**21  # held at once
+_NO_ROWS = "It needs the rows on which the strategy tested its draws."
 _TOO_FEW = (
     "It ranks the model among fresh draws that meet the constraints as it does, and too few were found."
 )
@@ -159,7 +160,7 @@ class Lottery:
             fresh = self._fresh_drifts(model, data, delta)
             confidence = 1 - delta
             if bound_by_rank(fresh, delta) is None:
-                left_out["usable bound on drift"] = _TOO_FEW
+                left_out["usable bound on drift"] = _TOO_FEW if data else _NO_ROWS
         usable = bound_by_rank(fresh, delta)
         overall = known(self._overall(torch.from_numpy(bound)))
         return Drift(theorem, confidence, len(self.rows), whole, overall, usable, len(fresh), rates), left_out

@@ -3,6 +3,7 @@ import re
 from dataclasses import replace
 from datetime import date
 from hashlib import sha256
+from importlib.resources import files
 
 import numpy as np
 import pandas as pd
@@ -319,3 +320,19 @@ def test_the_training_file_is_recognised_however_it_is_saved(audit, model, tmp_p
     files = [shuffled, frame[:200], pd.concat([frame, loans(50, 1)]), frame[200:], loans(300, 1)]
     warned = ["was trained on" in audit(each, model=tmp_path / "marked")[1] for each in files]
     assert warned == [True, True, True, False, False]
+
+
+def test_a_run_names_its_model_has_one_drift_and_knows_its_file(derand, project):
+    assert derand("train", "dataset=abalone", "+strategy=hashing", "trainer.max_steps=20", "out=run")[0] == 0
+    certificate = json.loads((project / "run/certificate.json").read_text())
+    entry = certificate["strategies"]["hashing"]
+    results = pd.read_csv("run/results.csv").set_index(["method", "split"])
+    assert entry["drift"]["observed"] == pytest.approx(results["drift"]["hashing", "test"], abs=1e-12)
+    assert (
+        entry["checksum"] == json.loads((project / "run/models/hashing/model.json").read_text())["checksum"]
+    )
+    assert certificate["data"]["name"] == "abalone"
+    _, _, warnings = derand(
+        "audit", "run/models/hashing", files("derand_torch") / "data/datasets/abalone.csv.gz"
+    )
+    assert "was trained on" in warnings

@@ -78,6 +78,7 @@ def _prior(text: str) -> tuple[str, float]:
 
 def run(arguments: argparse.Namespace) -> int:
     from derand_torch.app.auditing import Audited
+    from derand_torch.app.checksums import checksum_of
     from derand_torch.saving.save_load import load
 
     out = Path(arguments.out).expanduser() if arguments.out else None
@@ -86,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = load(arguments.model)
     audited = Audited.read(model, arguments.file, read_options(arguments), arguments.constraint)
     periods = None if arguments.by is None else audited.periods(arguments.by, arguments.confidence)
-    statement = audited.statement(arguments.confidence, _checksum(Path(arguments.model).expanduser()))
+    statement = audited.statement(arguments.confidence, checksum_of(Path(arguments.model).expanduser()))
     found = _search(audited, arguments)
     if out:
         _write(out, statement, found, periods)
@@ -98,12 +99,6 @@ def run(arguments: argparse.Namespace) -> int:
         "findings": found and found.findings,
     }
     return FLAGGED if any(flagged[reason] for reason in arguments.fail_on) else 0
-
-
-def _checksum(model: Path) -> str:
-    from derand_torch.saving.folder import DESCRIPTION
-
-    return json.loads((model / DESCRIPTION).read_bytes())["checksum"]
 
 
 def _search(audited: "Audited", arguments: argparse.Namespace) -> "Search | None":
