@@ -78,11 +78,12 @@ class Audited:
         file = Path(path).expanduser()
         return Audited(model, schema, compiled, file, frame, labels, y is not None, decisions, fingerprints)
 
-    def statement(self, confidence: float, checksum: str) -> Statement:
+    def statement(self, confidence: float) -> Statement:
         certificate = self._certificate(slice(None), confidence)
         with self.path.open("rb") as file:
             data = Data(self.path.name, file_digest(file, "sha256").hexdigest())
-        certificate = replace(certificate, data=data).naming(dict.fromkeys(certificate.strategies, checksum))
+        checksums = dict.fromkeys(certificate.strategies, self.model.checksum)
+        certificate = replace(certificate, data=data).naming(checksums)
         return Statement(noting_reuse(certificate, self.model.module.origin, self.fingerprints))
 
     def periods(self, name: str, confidence: float) -> Periods:

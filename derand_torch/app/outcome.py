@@ -1,12 +1,12 @@
 """Everything that a run has found, from which its files, its table and its report are made."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 from torch import Tensor
 
-from derand_torch.app.checksums import checksum_of
 from derand_torch.app.setup import Setup
 from derand_torch.app.training import Fitted
 from derand_torch.fitting.evidence import frontier, measure
@@ -15,6 +15,7 @@ from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import Figures
+from derand_torch.saving.folder import DESCRIPTION
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
 from derand_torch.strategies.base import FitData
@@ -58,7 +59,8 @@ class Outcome(Setup):
 
     def saved_in(self, folder: Path) -> "Outcome":
         """With a certificate that names the models which `folder` holds, each under its strategy's name."""
-        checksums = {name: checksum_of(folder / name) for name in self.models}
+        saved = {name: json.loads((folder / name / DESCRIPTION).read_bytes()) for name in self.models}
+        checksums = {name: description["checksum"] for name, description in saved.items()}
         return replace(self, certificate=self.certificate.naming(checksums))
 
     def figures(self, method: str, split: str) -> Figures:

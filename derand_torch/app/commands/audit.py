@@ -78,7 +78,6 @@ def _prior(text: str) -> tuple[str, float]:
 
 def run(arguments: argparse.Namespace) -> int:
     from derand_torch.app.auditing import Audited
-    from derand_torch.app.checksums import checksum_of
     from derand_torch.saving.save_load import load
 
     out = Path(arguments.out).expanduser() if arguments.out else None
@@ -87,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = load(arguments.model)
     audited = Audited.read(model, arguments.file, read_options(arguments), arguments.constraint)
     periods = None if arguments.by is None else audited.periods(arguments.by, arguments.confidence)
-    statement = audited.statement(arguments.confidence, checksum_of(Path(arguments.model).expanduser()))
+    statement = audited.statement(arguments.confidence)
     found = _search(audited, arguments)
     if out:
         _write(out, statement, found, periods)
