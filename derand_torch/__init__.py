@@ -12,8 +12,8 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "errors": ["DerandError", "DerandWarning"],
     "rates.basic": [
-        "accuracy", "churn", "error", "fpr", "fscore", "positive_rate", "precision", "recall", "share",
-        "squared_error", "tpr",
+        "accuracy", "churn", "cost", "error", "fnr", "fpr", "fscore", "positive_rate", "precision", "recall",
+        "share", "squared_error", "tnr", "tpr",
     ],
     "rates.expressions": ["Constraint", "Rate", "gap"],
     "rates.presets": ["demographic_parity", "equal_opportunity", "equalized_odds", "four_fifths"],
@@ -27,6 +27,7 @@ _EXPORTS = {
     "strategies.threshold": ["Threshold"],
     "strategies.varbin": ["VarBin"],
     "estimators.classifier": ["Classifier"],
+    "estimators.certifying": ["certify"],
     "estimators.wrappers": ["from_fairlearn", "from_probabilities", "from_scorer"],
     "saving.save_load": ["load", "save"],
     "training.derandomize": ["Derandomize"],

@@ -44,6 +44,12 @@ class Table:
             self, values=self.values[rows], weight=None if self.weight is None else self.weight[rows]
         )
 
+    def with_codes(self, codes: np.ndarray, count: int) -> "Table":
+        """With one more category, whose `codes` are below `count`. It is no feature, so it has no place."""
+        columns = Columns(self.columns.numbers, [*self.columns.runs, [0, count]])
+        common = np.where(codes < _MOST_CATEGORIES, codes, np.nan)
+        return Table(columns, np.column_stack([self.values, common]), self.weight)
+
     def translate(self, test: RawTest) -> tuple[int, float | np.ndarray]:
         if test.threshold is not None:
             return test.column, test.threshold

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.fitting.boosting import Table, boost
-from derand_torch.fitting.trees import Node, compile_forest
+from derand_torch.fitting.trees import Node, compile_forest, given
 from derand_torch.kernels.forest import Columns
 from derand_torch.kernels.heads import CellChances, LabelModel
 from derand_torch.rates.compiled import CompiledProblem
@@ -54,15 +54,30 @@ class ChanceModel:
             outputs += boost(table, y, cells.classes, most_trees=most, refit=True, seed=self.seed)
         elif not isinstance(self.label, LabelModel):
             outputs += self.label
-        most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(cells.groups))
-        for label in range(cells.classes):
-            own = y == label
-            outputs += boost(
-                table[own], group[own], cells.groups, most_trees=most, refit=False, seed=self.seed
-            )
+        outputs += self._group_trees(table, y, group, cells)
         kernel = self.label if isinstance(self.label, LabelModel) else None
         odds = torch.ones(cells.classes, dtype=torch.float64)
         return CellChances(compile_forest(outputs, table.columns), kernel, odds, cells.groups)
+
+    def _group_trees(
+        self, table: Table, y: np.ndarray, group: np.ndarray, cells: "Cells"
+    ) -> list[list[Node]]:
+        """For each label and group. The label is one more column, so a rare label learns from the others."""
+        most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(cells.groups))
+        by_group = boost(
+            table.with_codes(y, cells.classes),
+            group,
+            cells.groups,
+            most_trees=most,
+            refit=False,
+            seed=self.seed,
+        )
+        column = len(table.columns)
+        return [
+            [given(tree, column, label) for tree in trees]
+            for label in range(cells.classes)
+            for trees in by_group
+        ]
 
     def out_of_fold(self, cells: "Cells") -> tuple[Tensor, Tensor]:
         """The `factors` of every row, each from a scorer that has not seen the row."""

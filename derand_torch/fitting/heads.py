@@ -1,25 +1,28 @@
 """Candidates that are linear heads on cell chances. The best head for given costs has them as its weights."""
 
 from dataclasses import asdict, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from derand_torch.fitting.chances import Cells, ChanceModel
-from derand_torch.fitting.smoothing import smoothed
+from derand_torch.fitting.smoothing import cell_sizes, smoothed
 from derand_torch.fitting.thresholds import Found
 from derand_torch.kernels.heads import WEIGHT_BITS, CellChances, Heads
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.projection import Grid
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.labels import Labels
 from derand_torch.solvers.best_response import best_responses, class_mean_responses
 from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.ensemble import Pool
-from derand_torch.solvers.rows import Rows
+from derand_torch.solvers.rows import Rows, count_members
 from derand_torch.strategies.base import FitData
 
-_PATIENCE = 6  # rounds without a gain: the chances are estimates, so one such round proves nothing
+_FEW_ROWS = 600  # in a cell. With more, out-of-fold scores change too little to be worth their time
+_PATIENCE = 4  # rounds without a gain: the chances are estimates, so one such round proves nothing
 
 
 def fit_heads(
@@ -44,57 +47,61 @@ def fit_heads(
         scorer = scorer.replace(odds=cells.odds_for(label_chances))
     chances = scorer.joined(label_chances, of_group)
 
+    @cache
     def out_of_fold() -> Rows:
         assert scorer is not None
         unseen_label, unseen_group = model.out_of_fold(cells)
         return _scored(data.rows, scorer.joined(unseen_label if of_label is None else of_label, unseen_group))
 
-    fitted = replace(
-        data, rows=_scored(data.rows, chances), get_validation=out_of_fold, validation_repeats_rows=True
-    )
-    if smoothing:
-        fitted = smoothed(fitted, chances, cells.places)
-    respond = _Responder(compiled, fitted.rows, cells.places)
+    def measured_on(rows: Rows) -> FitData:
+        counted = replace(data, rows=rows, get_validation=out_of_fold, validation_repeats_rows=True)
+        return smoothed(counted, _chances(rows), cells.places) if smoothing else counted
+
+    fitted = measured_on(_scored(data.rows, chances))
+    respond = _Responder(compiled, [fitted.rows], cells.places)
+    responders = [respond]
+    unseen = None
+    if smoothing and (len(compiled.limits) or not len(compiled.goal)) and cell_sizes(data).min() < _FEW_ROWS:
+        unseen = measured_on(out_of_fold()).rows
+        responders.append(_Responder(compiled, [fitted.rows, unseen], cells.places))
+
+    weights = None
     if len(compiled.goal):
-        responses = best_responses(compiled, respond.row_counts, respond, _PATIENCE)
-        weights = None
+        searches = [best_responses(compiled, each.row_counts, each, _PATIENCE) for each in responders]
     else:
-        responses, weights = class_mean_responses(compiled, respond.row_counts, respond)
+        responses, weights = class_mean_responses(compiled, responders[-1].row_counts, responders[-1])
+        searches = [responses]
         weights = torch.cat([weights.new_zeros(1), weights])
-    plain = _plain_head(compiled, scorer)
-    heads = torch.cat([plain[None], responses.parameters])
-    terms = torch.cat([compiled.terms(respond.table(plain))[None], responses.terms])
-    multipliers = torch.cat([responses.multipliers[:1], responses.multipliers])
+    heads = torch.cat([_plain_head(compiled, scorer)[None], *(each.parameters for each in searches)])
+    multipliers = torch.cat([searches[0].multipliers[:1], *(each.multipliers for each in searches)])
     members = _members(compiled, scorer, heads, cells.x)
-    return Found(replace(Pool.of(members, terms), weights=weights), fitted, multipliers)
+    terms = compiled.terms(count_members(members, compiled, fitted.rows))
+    return Found(replace(Pool.of(members, terms), weights=weights, unseen=unseen), fitted, multipliers)
 
 
 class _Responder:
     """A head is `[width, chances + 1]`: integer weights, and then the offset."""
 
-    def __init__(self, compiled: CompiledProblem, rows: Rows, places: Tensor) -> None:
+    def __init__(self, compiled: CompiledProblem, sets: list[Rows], places: Tensor) -> None:
+        """It responds on all the `sets` of rows together."""
         self.compiled = compiled
-        self.labels = rows.labels
+        self.labels = Labels.join([rows.labels for rows in sets])
         self.places = places
-        self.chances = torch.cat([block.scores for block in rows.blocks if block.scores is not None]).double()
-        self.cell = compiled.cells(rows.labels)
-        self.row_counts = compiled.row_counts(rows.labels)
+        self.chances = torch.cat([_chances(rows) for rows in sets]).double()
+        self.cell = compiled.cells(self.labels)
+        self.row_counts = compiled.row_counts(self.labels)
 
     def __call__(self, costs: Tensor) -> tuple[Tensor, Tensor]:
         weight = _whole(-costs[self.places].T)
         if self.compiled.output.kind == "multiclass":
-            head = torch.cat([weight, torch.zeros_like(weight[:, :1])], dim=1)
-            return head, self.table(head)
+            decisions = (self.chances @ weight.T).argmax(1, keepdim=True)
+            return torch.nn.functional.pad(weight, (0, 1)), self.compiled.table(decisions, self.labels)[0]
         # The chances rank the rows; the threshold that is best for the counted costs is searched for.
         count = self.compiled.cells.count
         cuts = (Cuts(scores, self.cell, count, self.labels.weight) for scores in weight @ self.chances.T)
         edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
         head = torch.cat([weight, -torch.stack(edges)[:, None]], dim=1)
         return head, torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
-
-    def table(self, head: Tensor) -> Tensor:
-        decisions = self.compiled.output.decide(self.chances @ head[:, :-1].T + head[:, -1])
-        return self.compiled.table(decisions[:, None], self.labels)[0]
 
 
 def _whole(weight: Tensor) -> Tensor:
@@ -114,6 +121,10 @@ def _members(compiled: CompiledProblem, scorer: CellChances, heads: Tensor, x: T
     row = {"shape": [x.shape[1]], "floating": True}
     source = torch.arange(len(heads))
     return Members(asdict(compiled.output), Grid.fit(x), bank, source, heads[..., -1].clone(), row=row)
+
+
+def _chances(rows: Rows) -> Tensor:
+    return torch.cat([block.scores for block in rows.blocks if block.scores is not None])
 
 
 def _scored(rows: Rows, chances: Tensor) -> Rows:

@@ -21,6 +21,7 @@ from derand_torch.rates.problem import Problem, columns_of
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy
+from derand_torch.strategies.margins import as_strategies_see
 
 
 def prepare(
@@ -46,6 +47,7 @@ def weigh(
 ) -> Ensemble:
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
+    from derand_torch.fitting.cross_check import cross_checked
     from derand_torch.guarantees.confidence import tighten
     from derand_torch.solvers.mixing import best_mixture
     from derand_torch.solvers.review import review
@@ -55,6 +57,8 @@ def weigh(
         ensemble = tighten(pool, data, confidence)
     elif pool.weights is not None:
         ensemble = Ensemble.of(pool, pool.weights)
+    elif pool.unseen is not None:
+        ensemble = cross_checked(pool, data)
     else:
         ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
     labels = (data.counted_rows or data.rows).labels
@@ -66,12 +70,8 @@ def weigh(
 def derandomize(
     ensemble: Ensemble, data: FitData, strategies: Mapping[str, Strategy]
 ) -> dict[str, Deterministic]:
-    if ensemble.margins is not None:
-        from derand_torch.guarantees.confidence import with_margins
-
-        ensemble, data = with_margins(ensemble, data)
-    models = {name: strategy.fit(ensemble, data) for name, strategy in strategies.items()}
-    if data.counted_rows is not None and ensemble.margins is None:
+    models = {name: strategy.fit(*as_strategies_see(ensemble, data)) for name, strategy in strategies.items()}
+    if data.counted_rows is not None:
         _warn(small_groups.left_unmet(models, data))
     return models
 

@@ -15,20 +15,25 @@ from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
 
-TRUSTED_ROWS = 600  # a cell of n rows below this keeps the share n/600 of its weight
+_TRUSTED_ROWS = 150  # a cell of n rows below this keeps the share n/150 of its weight
 _MOST_STAND_INS = 2_000  # for one cell
 _FEWEST_STAND_INS = 200
 _STAND_INS = 40_000  # for all cells
 
 
-def own_shares(data: FitData) -> Tensor:
-    """The share of each cell's weight that stays with its own rows. Unequal weights count as fewer rows."""
+def cell_sizes(data: FitData) -> Tensor:
+    """Each cell's rows, where unequal weights count as fewer (Kish). An empty cell has no noise: infinity."""
     compiled = data.require_compiled("Smoothing")
     labels = data.rows.labels.map(Tensor.cpu)
     weight = _weight(labels)
     cell = compiled.cells(labels)
-    total, squares = (cell.bincount(each, compiled.cells.count) for each in (weight, weight.square()))
-    return torch.where(total > 0, (total.square() / squares / TRUSTED_ROWS).clamp(max=1), 1.0)
+    total = cell.bincount(weight, compiled.cells.count)
+    return torch.where(total > 0, total.square() / cell.bincount(weight.square(), len(total)), torch.inf)
+
+
+def own_shares(data: FitData) -> Tensor:
+    """The share of each cell's weight that stays with its own rows."""
+    return (cell_sizes(data) / _TRUSTED_ROWS).clamp(max=1)
 
 
 def smoothed(data: FitData, chances: Tensor, places: Tensor) -> FitData:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -63,6 +63,15 @@ def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Fores
         torch.from_numpy(values),
         words,
     )
+
+
+def given(node: Node, column: int, code: int) -> Node:
+    """The tree for the rows whose category `column` holds `code`. It no longer reads that column."""
+    if not isinstance(node, Split):
+        return node
+    if node.column == column:
+        return given(node.left if np.isin(code, node.test) else node.right, column, code)
+    return replace(node, left=given(node.left, column, code), right=given(node.right, column, code))
 
 
 def _splits(node: Node) -> Iterator[Split]:

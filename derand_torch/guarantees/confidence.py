@@ -1,7 +1,8 @@
 """Weighs the members so that the constraints hold on new rows, and not only on the training rows.
 
-Each inequality gets a margin of z standard errors, with z just large enough for all to hold together. That is
-a normal approximation on the rows that also choose the weights, so the confidence is an estimate.
+Each inequality gets a margin of z standard errors, with z just large enough for all to hold together, plus
+what choosing the weights on these rows flatters it by. Both come from the bootstrap, so the confidence is an
+estimate.
 """
 
 import math
@@ -15,18 +16,22 @@ from derand_torch.arguments import checked
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.banks import LinearBank
 from derand_torch.kernels.hashing import mix
+from derand_torch.kernels.members import Members
 from derand_torch.rates import held_out
 from derand_torch.rates.cells import tally
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.events import events_of
 from derand_torch.solvers.ensemble import Ensemble, Margins, Pool
 from derand_torch.solvers.mixing import best_mixture
-from derand_torch.solvers.rows import Rows, count_members
+from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
+from derand_torch.strategies.margins import both
 
 _ROWS_PER_FEATURE = 20  # with so many, a linear model has learnt too little of its rows to flatter them
 _RESAMPLES = 2_000
 _BLOCKS = 1_024  # of rows, which are resampled whole
+_MIRRORED = 8  # pairs of resamples on which the mixture is chosen again
+_EVENTS = 2**20  # counted at once
 _NUMBERS = 2**24  # in all blocks' tables, or all resamples' forms
 _MOST_ROOM = 0.9  # the share of a constraint's room that a margin may take; the rest is for the strategies
 _RETREATS = (1.0, 0.75, 0.5, 0.25, 0.0)  # of the margins, where the constraints together leave less room
@@ -43,10 +48,11 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     pooled = _can_pool(pool, data)
     if not pooled:
         compiled.require_rows(compiled.row_counts(data.validation.labels), "validation")
-    rows = _both(data).scored(pool.members)
+    rows = both(data.counted_rows or data.rows, data.validation).scored(pool.members)
     doubled = held_out.twice(compiled, pooled)
     half = held_out.second_half(doubled)
-    terms = doubled.terms(count_members(pool.members, doubled, rows))
+    by_block = _block_tables(pool.members, None, doubled, rows)
+    terms = doubled.terms(by_block.sum(1))
     plain = best_mixture(held_out.with_margins(doubled, terms.new_full((half.start,), _NO_LIMIT)), terms)
     allowed = max(0.0, doubled.excess(plain @ terms)[: half.start].max().item()) + 1e-6
     room = _MOST_ROOM * _room(doubled, terms)[half]
@@ -65,11 +71,13 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     noise = _sampling_noise(Ensemble.of(pool, plain), doubled, rows)[:, half]
     error = noise.std(0)
     alone = torch.special.ndtri(torch.tensor(confidence)).item()
-    excess = doubled.excess(solve(alone * error)[0] @ terms)[half]
-    wanted = _joint_z(alone, excess, error, noise, confidence) * error
+    weights, margins = solve(alone * error)
+    optimism = _optimism(held_out.with_margins(doubled, margins), by_block)[half].clamp(min=0)
+    excess = doubled.excess(weights @ terms)[half] + optimism
+    wanted = _joint_z(alone, excess, error, noise, confidence) * error + optimism
     weights, margins = solve(wanted)
 
-    reached = _coverage(doubled.excess(weights @ terms)[half], noise)
+    reached = _coverage(doubled.excess(weights @ terms)[half] + optimism, noise)
     if reached < confidence - _NOTICEABLE:
         worst = int((wanted - margins.clamp(min=0)).argmax())
         constraint = compiled.problem.constraints[int(compiled.owner[worst])]
@@ -80,22 +88,7 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
             f"model, with an estimated confidence of {reached:.2f}. {shortage}"
         )
         warnings.warn(message, DerandWarning, stacklevel=2)
-    return Ensemble.of(pool, weights, Margins(margins, pooled, terms))
-
-
-def with_margins(ensemble: Ensemble, data: FitData) -> tuple[Ensemble, FitData]:
-    """What the strategies are to work on, so that the deterministic model itself keeps the margins."""
-    margins = ensemble.margins
-    assert margins is not None and ensemble.pool is not None
-    doubled = held_out.twice(data.require_compiled("A confidence"), margins.pooled)
-    tightened = replace(
-        data,
-        rows=_both(data).scored(ensemble.members),
-        compiled=held_out.with_margins(doubled, margins.sizes),
-        get_validation=lambda: _both(data),
-        cluster_rows=data.cluster_rows or data.rows,
-    )
-    return replace(ensemble, pool=replace(ensemble.pool, terms=margins.terms)), tightened
+    return Ensemble.of(pool, weights, Margins(rows, pooled, margins, terms))
 
 
 def _can_pool(pool: Pool, data: FitData) -> bool:
@@ -103,12 +96,6 @@ def _can_pool(pool: Pool, data: FitData) -> bool:
     is_simple = isinstance(pool.members.bank, LinearBank)
     has_room = len(data.rows) >= _ROWS_PER_FEATURE * pool.members.grid.width
     return is_simple and has_room and not data.validation_repeats_rows
-
-
-def _both(data: FitData) -> Rows:
-    train = data.counted_rows or data.rows
-    labels = held_out.stacked(train.labels, data.validation.labels)
-    return Rows(train.blocks + data.validation.blocks, labels, train.is_sample or data.validation.is_sample)
 
 
 def _room(compiled: CompiledProblem, terms: Tensor) -> Tensor:
@@ -120,30 +107,56 @@ def _room(compiled: CompiledProblem, terms: Tensor) -> Tensor:
     return (-worst.amin(0)).clamp(min=0)[compiled.owner]
 
 
-def _sampling_noise(ensemble: Ensemble, compiled: CompiledProblem, rows: Rows) -> Tensor:
-    """How other samples would move each limit, `[resamples, limits]`, for a model that draws once a row.
+def _block_tables(members: Members, weights: Tensor | None, compiled: CompiledProblem, rows: Rows) -> Tensor:
+    """Tables of counts `[models, blocks, cells, events + 1]` for random blocks of the rows.
 
-    Rows that share a key share a block, so they do not pass for independent evidence.
+    The models are the members, or with `weights` one that draws a member for each row. Rows that share a key
+    share a block, so they do not pass for independent evidence.
     """
     random = torch.Generator().manual_seed(0)
-    members = ensemble.members
+    models = len(members) if weights is None else 1
     cells = compiled.cells.count
-    blocks = min(_BLOCKS, max(32, _NUMBERS // (cells * (compiled.events + 1))))
-    tables = torch.zeros(blocks * cells, compiled.events + 1, dtype=torch.float64)
+    blocks = min(_BLOCKS, max(32, _NUMBERS // (models * cells * (compiled.events + 1))))
+    tables = torch.zeros(models, blocks * cells, compiled.events + 1, dtype=torch.float64)
     for inputs, labels in rows:
-        device = labels.y.device
-        drawn = torch.multinomial(ensemble.weights, len(labels), replacement=True, generator=random).to(
-            device
+        anywhere = torch.randint(blocks, (len(labels),), generator=random).to(labels.y.device)
+        bins = (anywhere if labels.key is None else mix(labels.key.long()) % blocks) * cells + compiled.cells(
+            labels
         )
-        events = events_of(
-            compiled.output, compiled.edges, members(members.project(inputs), drawn)[:, None], labels.y
-        )
-        anywhere = torch.randint(blocks, (len(labels),), generator=random).to(device)
-        block = anywhere if labels.key is None else mix(labels.key.long()) % blocks
-        tables += tally(events, block * cells + compiled.cells(labels), blocks * cells, labels.weight)[
-            0
-        ].cpu()
-    tables = tables.view(blocks, cells, -1)
+        for some in inputs.blocks(max(1024, _EVENTS // (models * compiled.events))):
+            batch = members.project(inputs[some])
+            if weights is None:
+                decisions = members(batch)
+            else:
+                drawn = torch.multinomial(weights, batch.inputs.rows, replacement=True, generator=random)
+                decisions = members(batch, drawn.to(bins.device))[:, None]
+            events = events_of(compiled.output, compiled.edges, decisions, labels.y[some])
+            tables += tally(events, bins[some], blocks * cells, labels[some].weight).cpu()
+    return tables.view(models, blocks, cells, -1)
+
+
+def _optimism(compiled: CompiledProblem, by_block: Tensor) -> Tensor:
+    """By how much each limit looks better on the rows that chose the mixture than it is, by the bootstrap.
+
+    Each resample has a mirror image, so that plain sampling noise cancels.
+    """
+    random = torch.Generator().manual_seed(0)
+    truth = compiled.terms(by_block.sum(1))
+    flattered = []
+    for doubled in torch.randint(2, (_MIRRORED, by_block.shape[1]), generator=random).double():
+        for counts in (2 * doubled, 2 - 2 * doubled):
+            seen = compiled.terms(torch.tensordot(counts, by_block, dims=([0], [1])))
+            seen = torch.where(seen.isfinite(), seen, truth)  # a resample may lack a tiny group
+            weights = best_mixture(compiled, seen)
+            flattered.append(compiled.excess(weights @ truth) - compiled.excess(weights @ seen))
+    return torch.stack(flattered).nan_to_num(0.0).mean(0)
+
+
+def _sampling_noise(ensemble: Ensemble, compiled: CompiledProblem, rows: Rows) -> Tensor:
+    """How other samples would move each limit, `[resamples, limits]`, for a model that draws once a row."""
+    random = torch.Generator().manual_seed(0)
+    (tables,) = _block_tables(ensemble.members, ensemble.weights, compiled, rows)
+    blocks = len(tables)
     whole = tables.sum(0)
     resamples = min(_RESAMPLES, max(200, _NUMBERS // max(len(compiled.limits), whole.numel())))
     counts = torch.poisson(torch.ones(resamples, blocks, dtype=torch.float64), random)

@@ -56,10 +56,12 @@ def _rate(
     ratio: bool = False,
     regression: bool = False,
     binomial: bool = True,
+    largest: Callable[..., float] | None = None,
     requires: tuple[Callable[..., bool], str] | None = None,
 ) -> Callable[[Callable[..., tuple[Any, Any]]], Callable[..., Basic]]:
     """Turn a counting rule into the function that users call, and make it known to the parser.
 
+    `largest` gives, from the rate's own arguments, the most that a row can add if that is not 1.
     `requires` is a test of the rate's own arguments, and the same in words.
     """
 
@@ -68,7 +70,7 @@ def _rate(
         own = list(inspect.signature(count).parameters.values())[1:]
         parameters = tuple(parameter.name for parameter in own)
         definition = Definition(
-            name, count, parameters, better, needs, per_class, ratio, regression, binomial
+            name, count, parameters, better, needs, per_class, ratio, regression, binomial, largest
         )
 
         def build(*args: Value, label: Value | None = None, head: int | None = None, **where: Any) -> Basic:
@@ -139,6 +141,30 @@ def tpr(case: Case) -> tuple[Any, Any]:
 def fpr(case: Case) -> tuple[Any, Any]:
     """P(decision positive | label negative)."""
     return case.accepted & ~case.positive, ~case.positive
+
+
+@_rate(better=-1, needs="positive rows")
+def fnr(case: Case) -> tuple[Any, Any]:
+    """P(decision negative | label positive)."""
+    return ~case.accepted & case.positive, case.positive
+
+
+@_rate(better=1, needs="negative rows")
+def tnr(case: Case) -> tuple[Any, Any]:
+    """P(decision negative | label negative), also called specificity."""
+    return ~case.accepted & ~case.positive, ~case.positive
+
+
+@_rate(
+    better=-1,
+    binomial=False,
+    largest=max,
+    requires=(lambda fn, fp: min(fn, fp) >= 0 < fn + fp, "fn and fp of 0 or more, and not both 0"),
+)
+def cost(case: Case, fn: float = 1, fp: float = 1) -> tuple[Any, Any]:
+    """The mean cost of a row, where a false negative costs `fn` and a false positive `fp`."""
+    missed = (case.positive & ~case.accepted).double()
+    return fn * missed + fp * (case.accepted & ~case.positive).double(), 1
 
 
 @_rate(better=1, needs="positive rows", ratio=True)

@@ -180,6 +180,17 @@ class CompiledProblem:
         costs[:, ROWS] += weights[-1]
         return costs
 
+    @property
+    def term_sizes(self) -> Tensor:
+        """The scale of each term. All are 1, except for costs, which come in the user's own units."""
+        return torch.tensor([rate.largest for rate in self.rates] + [1.0] * (len(self.rates) + 1)).double()
+
+    @property
+    def goal_size(self) -> float:
+        """The scale of the objective, in the same sense."""
+        sizes = self.term_sizes[self.goal.index][self.goal.index >= 0]
+        return sizes.max().item() if len(sizes) else 1.0
+
     def values(self, terms: Tensor) -> Tensor:
         """The rates `[..., rates]`."""
         return terms[..., : len(self.rates)] / terms[..., len(self.rates) : -1]

@@ -111,6 +111,7 @@ class Definition:
     ratio: bool  # whether the denominator depends on the decisions
     regression: bool
     binomial: bool  # whether each row adds 0 or 1 to either count
+    largest: Callable[..., float] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,6 +128,11 @@ class Basic(Rate):
     def reference(self) -> str | None:
         """The column of earlier decisions that the rate compares with: its text argument, if it has one."""
         return next((argument for argument in self.arguments if isinstance(argument, str)), None)
+
+    @property
+    def largest(self) -> float:
+        """The most that the rate of a classifier can be."""
+        return 1.0 if self.definition.largest is None else float(self.definition.largest(*self.arguments))
 
     def leaves(self) -> Iterator["Basic"]:
         yield self

@@ -48,12 +48,13 @@ def best_responses(
     for sign in (1, -1):  # accept nobody, and everybody
         add(unconstrained, sign * torch.ones_like(row_counts[:, :ROWS]))
     centre = unconstrained
+    size = compiled.goal_size
     idle = 0
     for _ in range(_MOST_ROUNDS):
         terms = torch.stack([terms for _, terms, _ in found])
-        weights, _, duals = mix(terms, goal, limits, penalty=PENALTY)
+        weights, _, duals = mix(terms, goal, limits, penalty=PENALTY * size)
         saving = weights @ terms - add(duals)
-        gained = duals @ torch.cat([goal(saving), limits(saving)]) >= _GOOD_ENOUGH
+        gained = duals @ torch.cat([goal(saving), limits(saving)]) >= _GOOD_ENOUGH * size
         idle = 0 if gained else idle + 1
         if idle >= (patience if len(limits) else 1):
             break

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.members import Members
+from derand_torch.solvers.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,15 @@ class Pool:
     """Every candidate member that training kept, with its `terms` on the training rows.
 
     `trained` `[members]` is false for the constants that seed the pool. `weights` are given where the
-    search that found the members has fixed their mixture too.
+    search that found the members has fixed their mixture too. `unseen` are the training rows as scored out
+    of fold, where the members know those rows so well that the constraints are to be checked on both.
     """
 
     members: Members
     terms: Tensor
     trained: Tensor
     weights: Tensor | None = None
+    unseen: Rows | None = None
 
     @staticmethod
     def of(members: Members, terms: Tensor) -> "Pool":
@@ -30,9 +33,12 @@ class Pool:
 
 @dataclass(frozen=True)
 class Margins:
-    sizes: Tensor  # by how much each stated limit is tightened
-    pooled: bool  # whether that is on all rows, and not only on the validation rows
-    terms: Tensor  # the pool's, on both sets of rows
+    """The limits are to be met a second time, on other rows. `rates.held_out` says how."""
+
+    rows: Rows  # the training rows, then the others
+    pooled: bool  # whether the second time is on all of those, and not only on the others
+    sizes: Tensor  # by how much each stated limit is tightened then
+    terms: Tensor  # the pool's, on `rows`
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Ensemble:
     """A lottery: for each decision, member j is drawn with probability `weights[j]`.
 
     An ensemble that came from training knows its `pool` and which of those members it has `chosen`.
-    It has `margins` if its weights were chosen for a confidence, and so on the validation rows too.
+    It has `margins` if its weights were chosen on further rows too: for a confidence, or a cross-check.
     """
 
     members: Members

@@ -71,7 +71,8 @@ def _assign(compiled: CompiledProblem, terms: Tensor, weights: Tensor, strict: b
     expected = (terms * weights[:, None]).sum(1, keepdim=True)
     errors = terms - expected
     by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
-    finalists = by_weight[cancelling_choices(torch.cat([errors, compiled.goal(errors)], dim=2)[:, by_weight])]
+    effects = torch.cat([errors / compiled.term_sizes, compiled.goal(errors) / compiled.goal_size], dim=2)
+    finalists = by_weight[cancelling_choices(effects[:, by_weight])]
     if not strict:
         return finalists[0]
     totals = torch.zeros(len(finalists), terms.shape[2], dtype=torch.float64)

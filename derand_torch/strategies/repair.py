@@ -38,4 +38,4 @@ def repaired(compiled: CompiledProblem, terms: Tensor, choice: Tensor, allowed: 
 
 def _cost(compiled: CompiledProblem, terms: Tensor) -> Tensor:
     excess = compiled.excess(terms).nan_to_num(0.0).clamp(min=0)
-    return excess.norm(dim=-1) + _OBJECTIVE_WEIGHT * compiled.loss(terms)
+    return excess.norm(dim=-1) + _OBJECTIVE_WEIGHT * compiled.loss(terms) / compiled.goal_size

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -39,11 +40,15 @@ def _encoding(path: Path) -> str:
     from bs4 import UnicodeDammit
 
     with open_bytes(path) as file:
+        first = file.read(_BLOCK) + file.readline()
         # Any block may hold the first accent. Whole lines, padded to whole UTF-32 units, cut no character.
-        blocks = iter(lambda: file.read(_BLOCK) + file.readline(), b"")
-        sample = next((block for block in blocks if not block.isascii()), b"\n")
+        blocks = chain([first], iter(lambda: file.read(_BLOCK) + file.readline(), b""))
+        sample = next((block for block in blocks if not block.isascii()), first or b"\n")
     sample += bytes(-len(sample) % 4)
-    encoding = str(UnicodeDammit(sample, user_encodings=["utf-8", "cp1252"]).original_encoding)
+    # Which of the Unicode encodings to try, as JSON tells them apart even without a byte-order mark.
+    encoding = str(
+        UnicodeDammit(sample, user_encodings=[json.detect_encoding(first), "cp1252"]).original_encoding
+    )
     if encoding != "utf-8":
         message = f"{path} is read as {encoding} text. If that is wrong, set {option('encoding')}."
         warnings.warn(message, DerandWarning, stacklevel=2)

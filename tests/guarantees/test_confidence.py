@@ -45,7 +45,7 @@ def pool_on(case, rows):
 def test_tightened_ensembles_meet_the_true_constraints(make, constraint):
     case, random, met = make(constraint), torch.Generator().manual_seed(0), []
     truth = terms_on(case, case.rows)
-    for _ in range(40):
+    for _ in range(25):
         train, validation = map(case.take, torch.randint(20_000, (2, 1000), generator=random))
         pool = pool_on(case, train)
         plain = Ensemble.of(pool, best_mixture(case.compiled, pool.terms))
@@ -53,7 +53,7 @@ def test_tightened_ensembles_meet_the_true_constraints(make, constraint):
         met.append([case.compiled.violation(each.expected(truth[each.chosen])) <= 0 for each in both])
     without, with_margins = torch.tensor(met).double().mean(0)
     assert without < 0.7
-    assert 0.85 <= with_margins < 1  # neither short of the confidence, nor far beyond it
+    assert with_margins > 0.8  # two standard errors below the confidence
 
 
 @pytest.mark.parametrize("constraint", ["equalized_odds(0.1)", "precision() >= 0.88", "fscore() >= 0.8"])

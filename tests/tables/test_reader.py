@@ -142,11 +142,10 @@ def test_an_encoding_is_found_and_named_unless_it_is_utf_8(path, encoding, recwa
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_its_mark_is_read_as_advised(path, encoding):
+def test_utf_16_without_its_mark_is_read(path, encoding):
     path.write_bytes("a,b\n1,é\n".encode(encoding))
-    with pytest.raises(DerandError, match=f"dataset.encoding.*{encoding}"):
-        read_table(path)
-    assert read_table(path, ReadOptions(encoding=encoding)).b.tolist() == ["é"]
+    with pytest.warns(DerandWarning, match=f"read as {encoding}"):
+        assert read_table(path).b.tolist() == ["é"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
