@@ -10,7 +10,6 @@ from torch import Tensor
 from derand_torch.app.setup import Setup
 from derand_torch.app.training import Fitted
 from derand_torch.fitting.evidence import frontier, measure
-from derand_torch.fitting.sampling import MAX_ROWS
 from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic
@@ -18,7 +17,6 @@ from derand_torch.rates.compiled import Figures
 from derand_torch.saving.folder import DESCRIPTION
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.review import unmet
-from derand_torch.strategies.base import FitData
 
 _OBJECTIVE_NAMES = {
     "error()": "error",
@@ -72,13 +70,15 @@ class Outcome(Setup):
 
 def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Outcome:
     setup = fitted.setup
+    # Scores that the members share are computed once for all the models.
+    rows = {split: own.scored(fitted.ensemble.members) for split, own in setup.rows.items()}
     evidence = measure(
         setup.compiled,
-        setup.rows,
+        rows,
         fitted.ensemble,
         fitted.unconstrained,
         fitted.models,
-        data=_seen_by_strategies(setup),
+        data=fitted.data,
         own_figures=setup.task.own_figures,
         validation_is_fresh=not fitted.searched,
     )
@@ -96,15 +96,7 @@ def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Out
         ensemble=fitted.ensemble,
         unconstrained=fitted.unconstrained,
         models=fitted.models,
-        frontier=frontier(by_slack, setup.rows, fitted.ensemble.pool),
+        frontier=frontier(by_slack, rows, fitted.ensemble.pool),
         history=fitted.history,
         notes=notes,
     )
-
-
-def _seen_by_strategies(setup: Setup) -> FitData | None:
-    """None where they saw other than the plain training rows, so that their test cannot be repeated."""
-    rows = setup.rows["train"]
-    if setup.config["model"].get("name") == "boosted" or setup.task.smoothing or len(rows) > MAX_ROWS:
-        return None
-    return FitData(rows, setup.compiled.fitted_to(rows.labels))

@@ -22,9 +22,11 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.problem import Problem, to_json
 from derand_torch.solvers.column_generation import rounds
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.strategies.base import Strategy
+from derand_torch.solvers.rows import Rows
+from derand_torch.strategies.base import FitData, Strategy
+from derand_torch.strategies.margins import as_strategies_see
 from derand_torch.training.derandomize import Derandomize
-from derand_torch.training.lagrangian import Lagrangian
+from derand_torch.training.lagrangian import Lagrangian, outcome_of
 from derand_torch.training.searching import Searching
 
 _STEPS_PER_ROUND = 5
@@ -39,6 +41,7 @@ class Fitted:
     ensemble: Ensemble
     models: dict[str, Deterministic]
     unconstrained: Deterministic
+    data: FitData  # as the strategies saw it
     history: list[dict[str, float]]
     searched: dict[str, float]  # the settings that won on the validation rows
 
@@ -57,12 +60,14 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Fitted:
             weighed_as = trained_as.at_slack(slack)
         post = Derandomize(**strategies)
         lagrangian = _train(weighed_as, _entry(trained_as, entries), setup.task.confidence, post)
-        assert lagrangian.ensemble is not None
-        ensemble = lagrangian.ensemble.to_cpu()
+        ensemble, data = outcome_of(lagrangian)
+        ensemble = ensemble.to_cpu()
+        _, data = as_strategies_see(ensemble, data)
+        data = replace(data, rows=_on_cpu(data.rows))
         unconstrained = _unconstrained(setup, ensemble, entries)
     models = {name: model.cpu() for name, model in post.models.items()}
     shown_as = replace(weighed_as, config=setup.config)
-    return Fitted(shown_as, ensemble, models, unconstrained, lagrangian.history, searched)
+    return Fitted(shown_as, ensemble, models, unconstrained, data, lagrangian.history, searched)
 
 
 def _train(setup: Setup, entry: Entry, confidence: float | None = None, *after: Derandomize) -> Lagrangian:
@@ -119,6 +124,11 @@ def _unconstrained(setup: Setup, ensemble: Ensemble, entries: ExitStack) -> Dete
     if setup.task.has_own_objective():
         return reference.best_member(pool, compiled)
     return reference.as_trained(pool, rows, setup.task.calibration(setup.dataset))
+
+
+def _on_cpu(rows: Rows) -> Rows:
+    blocks = [inputs.map(torch.Tensor.cpu) for inputs in rows.blocks]
+    return replace(rows, blocks=blocks, labels=rows.labels.map(torch.Tensor.cpu))
 
 
 def _entry(setup: Setup, entries: ExitStack) -> Entry:

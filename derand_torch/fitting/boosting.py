@@ -81,8 +81,8 @@ def boost(
         model = _fit(
             table[~held_out], y[~held_out], _FAST_RATE, most_rounds, seed, table[held_out], y[held_out]
         )
-        rounds = max(1, int(np.argmax(model.validation_score_)))
-        if refit:
+        rounds = int(np.argmax(model.validation_score_))
+        if refit and rounds:
             rounds = math.ceil(rounds * _FAST_RATE / _SLOW_RATE)
             model = _fit(table, y, _SLOW_RATE, rounds, seed)
     for label, trees in zip(scored, histogram_trees(model, table.translate, rounds), strict=True):

@@ -22,8 +22,6 @@ _MOST_GROUP_ROUNDS = 40
 _ODDS_STEPS = 30
 _FOLDS = 3
 
-Trees = Sequence[Sequence[Node]]  # for each class
-
 
 @dataclass(frozen=True)
 class ChanceModel:
@@ -31,11 +29,11 @@ class ChanceModel:
 
     Attributes:
         runs: The `[start, width]` of each category's one-hot features.
-        label: The user's own model of the label, as trees on `columns` or as a kernel. None boosts one.
+        label: The user's own model of the label. None boosts one.
     """
 
     runs: Sequence[Sequence[int]] = ()
-    label: Trees | LabelModel | None = None
+    label: LabelModel | None = None
     seed: int = 0
 
     def columns(self, features: int) -> Columns:
@@ -52,12 +50,9 @@ class ChanceModel:
         if self.label is None:
             most = min(_LABEL_TREES, _MOST_LABEL_ROUNDS * _trees_a_round(cells.classes))
             outputs += boost(table, y, cells.classes, most_trees=most, refit=True, seed=self.seed)
-        elif not isinstance(self.label, LabelModel):
-            outputs += self.label
         outputs += self._group_trees(table, y, group, cells)
-        kernel = self.label if isinstance(self.label, LabelModel) else None
         odds = torch.ones(cells.classes, dtype=torch.float64)
-        return CellChances(compile_forest(outputs, table.columns), kernel, odds, cells.groups)
+        return CellChances(compile_forest(outputs, table.columns), self.label, odds, cells.groups)
 
     def _group_trees(
         self, table: Table, y: np.ndarray, group: np.ndarray, cells: "Cells"

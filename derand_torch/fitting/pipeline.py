@@ -13,6 +13,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandWarning
 from derand_torch.fitting import small_groups
+from derand_torch.fitting.calibration import calibrate
 from derand_torch.fitting.smoothing import own_shares, smoothed
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
@@ -71,6 +72,9 @@ def derandomize(
     ensemble: Ensemble, data: FitData, strategies: Mapping[str, Strategy]
 ) -> dict[str, Deterministic]:
     models = {name: strategy.fit(*as_strategies_see(ensemble, data)) for name, strategy in strategies.items()}
+    if data.compiled is not None:
+        for model in models.values():
+            calibrate(model, data.counted_rows or data.rows)
     if data.counted_rows is not None:
         _warn(small_groups.left_unmet(models, data))
     return models

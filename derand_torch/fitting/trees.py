@@ -104,10 +104,8 @@ def _leaves(
         yield node, reachable
         return
     top = tops[node.column]
-    if isinstance(node.test, np.ndarray):
-        goes_left = (np.floor(top)[:, None] == node.test).any(1)
-    else:
-        goes_left = top <= node.test
+    is_category = isinstance(node.test, np.ndarray)
+    goes_left = np.isin(np.floor(top), node.test) if is_category else top <= node.test
     earlier = reachable.get(node.column, True)
     yield from _leaves(node.left, tops, reachable | {node.column: earlier & goes_left})
     yield from _leaves(node.right, tops, reachable | {node.column: earlier & ~goes_left})

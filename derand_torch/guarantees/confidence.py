@@ -7,7 +7,6 @@ estimate.
 
 import math
 import warnings
-from dataclasses import replace
 
 import torch
 from torch import Tensor

@@ -50,6 +50,12 @@ def fit() -> None:
     benchmark_fit.run()
 
 
+def boosted() -> None:
+    import benchmark_boosted
+
+    benchmark_boosted.run()
+
+
 def overhead() -> None:
     class Scorer(L.LightningModule):
         def __init__(self, problem: dr.Problem | None) -> None:
@@ -227,7 +233,8 @@ def groups() -> None:
 
 if __name__ == "__main__":
     sections = {
-        each.__name__: each for each in (fit, overhead, inference, startup, scale, beyond_memory, groups)
+        each.__name__: each
+        for each in (fit, boosted, overhead, inference, startup, scale, beyond_memory, groups)
     }
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")

@@ -7,8 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import lightning as L
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 
 import derand_torch as dr
+from derand_torch.app.modules import build_module
+from derand_torch.app.settings import CONF
+from derand_torch.app.setup import Setup
 from derand_torch.encoding.prepare import Split
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
@@ -27,13 +32,29 @@ def trainer(*callbacks: L.Callback, **settings: Any) -> L.Trainer:
 
 
 def fit(
-    problem: dr.Problem, train: Split, *strategies: Any, outputs: int = 1, steps: int = 150
+    problem: dr.Problem, train: Split, *strategies: Any, outputs: int = 1, steps: int = 150, **settings: Any
 ) -> tuple[Any, Any]:
     """The two callbacks, after training the linear model as the application does."""
-    lagrangian, post = dr.Lagrangian(), dr.Derandomize(*strategies)
+    lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
     runner = trainer(lagrangian, post, max_steps=steps)
     batches = TensorBatches(runner, (train.x, train.y, train.attributes), None, steps, 0)
     runner.fit(dr.Linear(problem, train.x, outputs), batches)
+    return lagrangian, post
+
+
+def setup_of(*overrides: str) -> Setup:
+    """The rows and the problem that the application would work on."""
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        config: Any = OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
+    return Setup.of(config)
+
+
+def fit_boosted(setup: Setup, *strategies: Any, **settings: Any) -> tuple[Any, Any]:
+    """The two callbacks, after fitting `model=boosted` as the application does."""
+    lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
+    train, runner = setup.dataset.splits["train"], trainer(lagrangian, post, max_epochs=1)
+    batches = TensorBatches(runner, (train.x, train.y, train.attributes), None, 1, 0)
+    runner.fit(build_module(setup, setup.compiled.problem), batches, batches)
     return lagrangian, post
 
 
