@@ -1,8 +1,8 @@
 """Keeps the solvers from fitting the noise of small groups.
 
 A rate that is counted on 50 rows is mostly chance. So a small cell's rows give up part of their weight to
-stand-ins: rows from anywhere, drawn by their estimated chance of being in that cell. Every count then blends
-the cell's own rate with the rate that the chances predict, and no solver or strategy need know.
+stand-ins: rows of the same label, drawn by their estimated chance of being in that group. Every count then
+blends the cell's own rate with that of similar rows, and no solver or strategy need know.
 """
 
 from dataclasses import replace
@@ -37,7 +37,7 @@ def own_shares(data: FitData) -> Tensor:
 
 
 def smoothed(data: FitData, chances: Tensor, places: Tensor) -> FitData:
-    """`chances` `[rows, k]` are each row's for the cells `places` `[k]`."""
+    """`chances` `[rows, k]` are each row's for the cells `places` `[k]`, label by label."""
     compiled = data.require_compiled("Smoothing")
     shares = own_shares(data)
     small = (shares[places] < 1).nonzero()[:, 0].tolist()
@@ -49,14 +49,19 @@ def smoothed(data: FitData, chances: Tensor, places: Tensor) -> FitData:
     weight = _weight(labels)
     cell = compiled.cells(labels)
     count = min(_MOST_STAND_INS, max(_FEWEST_STAND_INS, _STAND_INS // len(small)))
+    by_label = chances.cpu().double().unflatten(1, (compiled.output.classes, -1))
+    own_label = by_label[torch.arange(len(labels)), labels.y.long()]
+    of_group = own_label / own_label.sum(1, keepdim=True).clamp(min=1e-300)
     # Evenly spaced draws in the order of the label's chance cover that range with little noise.
-    order = chances[:, -len(places) // compiled.output.classes :].sum(1).argsort(stable=True)
+    order = by_label[:, -1].sum(1).argsort(stable=True)
 
     sources = []
     parts = [replace(labels, weight=weight * shares[cell])]
     for column in small:
         inside = cell == places[column]
-        drawn, times = order[_evenly((chances[:, column] * weight)[order], count)].unique(return_counts=True)
+        label, group = divmod(column, of_group.shape[1])
+        alike = order[labels.y[order] == label]
+        drawn, times = alike[_evenly((of_group[:, group] * weight)[alike], count)].unique(return_counts=True)
         given_up = weight[inside].sum() * (1 - shares[places[column]])
         like_the_cell = labels[inside.nonzero()[0].expand(len(drawn))]
         key = None if labels.key is None else labels.key[drawn]

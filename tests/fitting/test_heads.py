@@ -107,14 +107,17 @@ def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_chances():
     x, y, _ = people(3000)
     group = (torch.arange(3000) < 60).long()
     data = pipeline.prepare(dr.Problem(dr.equal_opportunity(0.02)), 1, rows_of(x, y, group))
-    chances = torch.rand(3000, 4, generator=torch.Generator().manual_seed(0)) * x[:, 1:2].sigmoid()
+    chances = torch.rand(3000, 4, generator=torch.Generator().manual_seed(0))
+    chances[:, 3] *= x[:, 1].sigmoid()
     blended = smoothed(data, chances, torch.tensor([2, 4, 3, 5])).rows
     accepted = blended.each(lambda inputs, _: inputs.args[0][:, 1] > 0).long()
     found = data.compiled.values(data.compiled.terms(data.compiled.table(accepted[:, None], blended.labels)))
 
     inside, decided = (y == 1) & (group == 1), (x[:, 1] > 0).double()
     own = inside.sum() / 150
-    expected = own * decided[inside].mean() + (1 - own) * np.average(decided, weights=chances[:, 3])
+    expected = own * decided[inside].mean() + (1 - own) * np.average(
+        decided, weights=y * chances[:, 3] / chances[:, 2:].sum(1)
+    )
     assert found[0, 2].item() == pytest.approx(expected.item(), abs=0.01)
     assert found[0, 1].item() == pytest.approx(decided[(y == 1) & (group == 0)].mean().item())
 
