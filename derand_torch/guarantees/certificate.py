@@ -167,7 +167,7 @@ def _assumptions(measured: Measured) -> list[str]:
     has_loss = any(map(is_loss, measured.compiled.rates))
     further = {
         _OF_WEIGHTS: measured.is_weighted or measured.has_repeats,
-        _OF_RANGE: has_loss and measured.bounded,
+        _OF_RANGE: has_loss and measured.bounded and measured.compiled.output.kind == "regression",
     }
     return [*_ASSUMPTIONS, *(text for text, applies in further.items() if applies)]
 

@@ -137,16 +137,20 @@ class FScore:
 
 @dataclass(frozen=True)
 class Loss:
-    """The mean of a loss of 0 or more. `moments` are of the loss capped at 1, which `bounded` says it is."""
+    """The mean of a loss of 0 or more. `moments` are of the loss capped at 1, which `bounded` says it is.
+
+    Both are in multiples of `unit`.
+    """
 
     moments: Moments
     bounded: bool
+    unit: float = 1.0
 
     def least(self, level: float) -> float:
-        return betting_bound(self.moments, level)
+        return self.unit * betting_bound(self.moments, level)
 
     def most(self, level: float) -> float:
-        return 1 - betting_bound(self.moments.mirrored(), level) if self.bounded else math.inf
+        return self.unit * (1 - betting_bound(self.moments.mirrored(), level)) if self.bounded else math.inf
 
 
 def betting_bound(moments: Moments, level: float) -> float:

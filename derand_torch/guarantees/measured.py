@@ -21,7 +21,8 @@ class Measured:
     Attributes:
         means: What bounds each rate.
         sizes: `[rates]`, how many independent rows of equal weight each rate's rows are worth.
-        bounded: Whether a row's squared error is taken to be at most 1.
+        bounded: Whether a row's loss has a bound. A cost has; a squared error is taken to be at most 1
+            if the targets are in range.
     """
 
     def __init__(
@@ -32,7 +33,8 @@ class Measured:
         self.compiled = compiled
         self.rows = len(labels)
         self.labelled = labelled
-        self.bounded = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
+        in_range = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
+        self.bounded = in_range or compiled.output.kind != "regression"
         self.is_weighted = labels.weight is not None and len(labels.weight[labels.weight > 0].unique()) > 1
         self.has_repeats = labels.key is not None and len(labels.key.unique()) < len(labels)
         self.table = table_of(compiled, decisions, labels)
@@ -116,8 +118,8 @@ class Measured:
             moments = _moments(above, below)
             return Share(moments), moments.size
         if is_loss(rate):
-            moments = _moments(above, below)
-            return Loss(moments, self.bounded), moments.size
+            moments = _moments(above / rate.largest, below)
+            return Loss(moments, self.bounded, rate.largest), moments.size
         beta = float(rate.arguments[0])
         hits = above / (1 + beta**2)
         positives = perfect / (1 + beta**2)

@@ -108,3 +108,13 @@ def test_a_weighted_runs_figures_are_those_of_its_decisions_on_repeated_rows(der
         rates = rows.groupby(["repaid", "sex"]).yes.mean().unstack()
         assert found.objective[split] == pytest.approx((rows.yes != (rows.repaid == "yes")).mean())
         assert found.disparity[split] == pytest.approx((rates.Male - rates.Female).abs().max())
+
+
+def test_a_cost_is_certified_in_its_own_units():
+    post = dr.Derandomize(dr.Threshold())
+    model = post.fit([torch.nn.Linear(5, 1)], [1], X)["threshold"]
+    each_row = 500.0 * ((Y == 1) & (model(X) == 0)) + 100.0 * ((Y == 0) & (model(X) == 1))
+    error = (each_row.std() / len(Y) ** 0.5).item()
+    (check,) = dr.certify(model, X, Y, problem=dr.Problem("cost(500, 100) <= 450")).constraints
+    assert check.value == pytest.approx(each_row.mean().item())
+    assert 1.6 * error < check.proven - check.value < 4 * error
