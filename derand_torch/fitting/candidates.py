@@ -7,14 +7,18 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.fitting import processes
+from derand_torch.fitting.freezing import members_of
 from derand_torch.fitting.network import Network
 from derand_torch.kernels.banks import LinearBank, Zero
 from derand_torch.kernels.members import Members
-from derand_torch.solvers.base import CONSTANT, Solver
+from derand_torch.kernels.network_bank import NetworkBank
+from derand_torch.kernels.uncompiled import uncompiled_name
+from derand_torch.solvers.base import CONSTANT, Snapshots, Solver
 from derand_torch.solvers.ensemble import Pool
 from derand_torch.solvers.rows import Batch, Rows, count_members
 
 _SNAPSHOT_BYTES = 2**28
+_SCORE_BYTES = 2**28
 _FEWEST_SNAPSHOTS = 4
 _MOST_SNAPSHOTS = 512
 _RECOUNTS = 3
@@ -37,16 +41,36 @@ class Candidates:
         self.all_rows = all_rows
         self.compiled = solver.compiled
         self.snapshots = solver.start()
-        fitting = _SNAPSHOT_BYTES // max(1, sum(value.nbytes for value in network.state().values()))
-        self.most = most or min(_MOST_SNAPSHOTS, max(_FEWEST_SNAPSHOTS, fitting))
+        self.rescoring = network.rescoring(rows)
+        self._most = most
+        self._scores: dict[int, Tensor] = {}  # on `rows`, by the step of each snapshot
+
+    def keep_thawed(self) -> None:
+        """Where training has begun to change a frozen tensor, earlier snapshots get what it was."""
+        if thawed := self.network.thaw():
+            self.snapshots.networks = {step: thawed | own for step, own in self.snapshots.networks.items()}
+            self.rescoring = self.network.rescoring(self.rows)
+
+    def restore(self, snapshots: Snapshots) -> None:
+        """What the snapshots lack was frozen, and so is as the checkpoint's module has it."""
+        states = {
+            step: {uncompiled_name(name): value for name, value in state.items()}
+            for step, state in snapshots.networks.items()
+        }
+        self.network.frozen.difference_update(*states.values())
+        latest = self.network.state()
+        snapshots.networks = {step: latest | state for step, state in states.items()}
+        self.snapshots = snapshots
+        self.rescoring = self.network.rescoring(self.rows)
 
     def take(self, step: int) -> Tensor:
         """Show the network as it is now to the solver, and return its terms."""
+        self.keep_thawed()
         state = processes.first(self.network.state())  # batch statistics differ between processes
-        network = self.network.load(state)
+        self.network.load(state)
         solver = self.solver
         snapshots = self.snapshots
-        scores = self.rows.each(lambda inputs, _: network.scores(inputs))
+        scores = self.rescoring.scores()
         if not scores.isfinite().all():
             raise DerandError(
                 f"Training diverged: by step {step} the scores are not finite. "
@@ -58,14 +82,17 @@ class Candidates:
             solver.load_state_dict(processes.first(solver.state_dict()))
             snapshots.offsets, snapshots.terms = processes.first((snapshots.offsets, snapshots.terms))
         terms = snapshots.terms[snapshots.source == step][0]
-        if len(snapshots.networks) > self.most:
-            self._drop_unused()
+        fitting = _SNAPSHOT_BYTES // max(1, sum(value.nbytes for value in state.values()))
+        most = self._most or min(_MOST_SNAPSHOTS, max(_FEWEST_SNAPSHOTS, fitting))
+        if len(snapshots.networks) > most:
+            self._drop_unused(most)
+        self._remember(step, scores)
         return terms
 
     def pool(self, recount_all: bool) -> Pool:
         """Freeze the members, and count their decisions again: on all rows, as they will be made from now on.
 
-        That costs a pass in float64 for each network, so only those that the best mixture needs are counted.
+        That may cost a pass for each network, so only those that the best mixture needs are counted.
         The others keep the terms that they had during training.
         """
         members = self._members()
@@ -92,12 +119,20 @@ class Candidates:
         recount(~counted)
         return Pool(members, terms, trained)
 
-    def _drop_unused(self) -> None:
+    def _drop_unused(self, most: int) -> None:
         """Keep what the best mixture needs and the latest of the rest, with room for more to come."""
         snapshots = self.snapshots
         used = set(snapshots.source[self.solver.weigh(snapshots.terms) > 0].tolist()) - {CONSTANT}
         spare = [step for step in snapshots.networks if step not in used]
-        snapshots.keep(used | set(spare[-max(1, self.most * 3 // 4 - len(used)) :]))
+        snapshots.keep(used | set(spare[-max(1, most * 3 // 4 - len(used)) :]))
+
+    def _remember(self, step: int, scores: Tensor) -> None:
+        """A network that will stay in float32 need not see these rows again."""
+        if self.network.is_large or self.network.frozen:
+            kept = [earlier for earlier in self._scores if earlier in self.snapshots.networks]
+            room = _SCORE_BYTES // scores.nbytes
+            self._scores = {earlier: self._scores[earlier] for earlier in kept[::-1][:room][::-1]}
+            self._scores[step] = scores
 
     def _members(self) -> Members:
         snapshots = self.snapshots
@@ -105,12 +140,18 @@ class Candidates:
         output = self.compiled.output
         steps, source = snapshots.source.unique(return_inverse=True)
         networks = [
-            Zero(output.width) if step == CONSTANT else network.frozen(snapshots.networks[step])
+            Zero(output.width) if step == CONSTANT else network.with_state(snapshots.networks[step])
             for step in steps.tolist()
         ]
-        inputs = self.rows.widest()
-        offsets = snapshots.offsets
-        return Members.of(networks, output, inputs, source, offsets, path=network.path, entry=network.entry)
+        members = members_of(
+            networks, network.frozen, network.usage, output, self.rows, source, snapshots.offsets
+        )
+        if isinstance(members.bank, NetworkBank) and not members.bank.float64:
+            zeros = torch.zeros(len(self.rows), output.width, device=self.rows.labels.y.device)
+            scores = self._scores | {CONSTANT: zeros}
+            names = dict(zip(steps.tolist(), members.bank.names, strict=True))
+            self.rows = self.rows.knowing({names[step]: scores[step] for step in names.keys() & scores})
+        return members
 
     def _count(self, members: Members) -> Tensor:
         if not self.rows.is_sample:

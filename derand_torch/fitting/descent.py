@@ -42,6 +42,7 @@ class Descent:
         self.history = history
         name = solver or ("lp" if len(self.compiled.goal) else "frank_wolfe")
         self.solver = SOLVERS[name](self.compiled, data.rows.labels, step_size)
+        self.solver.is_held_out = data.validation_repeats_rows
         self.candidates = Candidates(network, self.solver, data.rows, all_rows, max_snapshots)
 
     @property
@@ -58,11 +59,13 @@ class Descent:
         return self.history.add(step, self.compiled, terms, self.solver.multipliers)
 
     def state_dict(self) -> dict[str, Any]:
+        self.candidates.keep_thawed()
         snapshots = self.candidates.snapshots
         return {
             "format": _STATE_FORMAT,
             "problem": str(self.problem),
             "rates": list(map(str, self.compiled.rates)),
+            "held_out": self.solver.is_held_out,
             "solver": self.solver.state_dict(),
             "snapshots": vars(snapshots) | {"networks": dict(snapshots.networks)},
             "history": list(self.history.points),
@@ -73,6 +76,11 @@ class Descent:
         if state["format"] > _STATE_FORMAT:
             raise DerandError("The checkpoint was written by a newer derand_torch. Upgrade to resume it.")
         own = self.state_dict()
+        if state.get("held_out", False) != own["held_out"]:
+            raise DerandError(
+                "The checkpoint was trained with another constrain_on. "
+                "Resume with the same one, or load only the module's weights."
+            )
         same_solver = state["solver"].keys() == own["solver"].keys()
         same_groups = state["snapshots"]["terms"].shape[1] == own["snapshots"]["terms"].shape[1]
         same_problem = state["problem"] == own["problem"]
@@ -84,5 +92,5 @@ class Descent:
             )
         if same_problem:
             self.solver.load_state_dict(state["solver"])
-        self.candidates.snapshots = Snapshots(**state["snapshots"])
+        self.candidates.restore(Snapshots(**state["snapshots"]))
         self.history.points = list(state["history"])

@@ -1,28 +1,31 @@
 """An ensemble of networks that the user trained and weighed."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
-from derand_torch.fitting.network import check_raw
+from derand_torch.fitting.freezing import members_of
+from derand_torch.fitting.sharing import frozen_in_all
+from derand_torch.fitting.usage import Usage, check_raw
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.members import Members
 from derand_torch.kernels.output import Output
+from derand_torch.kernels.uncompiled import uncompiled_copy
 from derand_torch.rates.labels import score_matrix
 from derand_torch.rates.problem import Problem, output_of
 from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.rows import Rows
 
 
 def given_ensemble(
-    networks: Sequence[nn.Module], weights: Sequence[float] | Tensor, output: Output, inputs: Inputs
+    networks: Sequence[nn.Module], weights: Sequence[float] | Tensor, output: Output, rows: Rows
 ) -> Ensemble:
     weights = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
     used = weights.nonzero()[:, 0]
-    members = Members.of([networks[index] for index in used.tolist()], output, inputs)
+    copies = [uncompiled_copy(networks[index]).to(rows.labels.y.device) for index in used.tolist()]
+    members = members_of(copies, frozen_in_all(copies), Usage(), output, rows)
     return Ensemble(members, weights[used] / weights.sum())
 
 
@@ -39,7 +42,7 @@ def width_of(networks: Sequence[nn.Module], inputs: Inputs, problem: Problem) ->
     for network in networks:
         if not isinstance(network, nn.Module):
             raise DerandError("Members must be nn.Modules. For other models, use dr.from_probabilities.")
-        score = partial(deepcopy(network).to(probe.tensors()[0].device).float().eval(), *probe.args)
+        score = partial(uncompiled_copy(network).to(probe.tensors()[0].device).float().eval(), *probe.args)
         with torch.no_grad():
             width = score_matrix(score(), probe.rows).shape[1]
             check_raw(score, output_of(problem, width))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.network_bank import Entry
+from derand_torch.kernels.running import Entry
 
 
 class Call(NamedTuple):
@@ -34,17 +35,22 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def watching(modules: Mapping[str, nn.Module]) -> Iterator[list[Call]]:
-    """List the modules' calls in the order in which they end. Hooks would miss `self.forward(x)`."""
+    """List the modules' calls in the order in which they end. Hooks would miss `self.forward(x)`.
+
+    An inner call is listed only if it is handed the outermost one's tensors. The rest would hold on to every
+    activation.
+    """
     calls: list[Call] = []
-    running: list[str] = []
+    running: list[set[int]] = []  # the tensors that each call was given
 
     def watcher(path: str, forward: Any) -> Any:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            running.append(path)
+            running.append({id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)})
             result = forward(*args, **kwargs)
-            running.pop()
-            results = {at: (v, v.grad_fn) for at, v in entries(result) if isinstance(v, Tensor)}
-            calls.append(Call(path, len(running), Inputs(args, kwargs), results))
+            given = running.pop()
+            if not running or given <= running[0]:
+                results = {at: (v, v.grad_fn) for at, v in entries(result) if isinstance(v, Tensor)}
+                calls.append(Call(path, len(running), Inputs(args, kwargs), results))
             return result
 
         return watched

@@ -25,6 +25,10 @@ class Bank(SavedModule):
         """What all the networks start from, if they are heads on one scorer."""
         return None
 
+    def known_scores(self, inputs: Inputs) -> dict[str, Tensor]:
+        """`inputs.known`, with the scores of those networks that are too costly to run twice."""
+        return inputs.known
+
 
 class Zero(SavedModule, tag="zero"):
     """The network of a constant member."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
+from derand_torch.kernels.devices import exact_device, has_float64
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
@@ -52,7 +53,8 @@ def class_at(position: Tensor, mass: Tensor) -> Tensor:
 class Deterministic(SavedModule):
     """Call it as the trained module was called. It returns decisions, not scores.
 
-    It runs on its input's device. Moving it there first saves a copy of its weights on every call.
+    It runs on its input's device. Moving it there first saves a copy of its weights on every call. On a
+    device without float64, such as Apple's MPS, the exact arithmetic runs on the CPU.
     """
 
     members: Members
@@ -69,11 +71,11 @@ class Deterministic(SavedModule):
         return self.explanation(Inputs(args, kwargs), key)
 
     def decisions(self, inputs: Inputs, key: Tensor | None) -> Tensor:
-        return torch.cat(self._in_blocks(type(self).decide, inputs, key))
+        return _beside(inputs, torch.cat(self._in_blocks(type(self).decide, inputs, key)))
 
     def explanation(self, inputs: Inputs, key: Tensor | None) -> Explanation:
         blocks = self._in_blocks(Deterministic._explain, inputs, key)
-        return Explanation(*(torch.cat(column) for column in zip(*blocks, strict=True)))
+        return Explanation(*(_beside(inputs, torch.cat(column)) for column in zip(*blocks, strict=True)))
 
     def readers(self) -> tuple[SavedModule, ...]:
         """The parts besides the members whose projections a view must hold."""
@@ -103,7 +105,9 @@ class Deterministic(SavedModule):
             )
         if key is not None and (not isinstance(key, Tensor) or key.numel() != inputs.rows):
             raise DerandError(f"key must be a tensor with one id for each of the {inputs.rows} rows.")
-        device = inputs.tensors()[0].device
+        device = exact_device(inputs.tensors()[0].device)
+        inputs = inputs.map(lambda tensor: tensor.to(device))
+        key = None if key is None else key.to(device)
         model = self if device == self.weights.device else deepcopy(self).to(device)
         rows = min(_BLOCK, max(256, 2**22 // self.members.offsets.numel()))
         with torch.no_grad():
@@ -111,6 +115,13 @@ class Deterministic(SavedModule):
                 fn(model, model.members.project(inputs[b], None if key is None else key[b], *model.readers()))
                 for b in inputs.blocks(rows)
             ]
+
+
+def _beside(inputs: Inputs, result: Tensor) -> Tensor:
+    """On the inputs' device, in a type that it has."""
+    device = inputs.tensors()[0].device
+    is_too_wide = result.dtype == torch.float64 and not has_float64(device)
+    return (result.float() if is_too_wide else result).to(device)
 
 
 class Vote(Deterministic, tag="vote"):

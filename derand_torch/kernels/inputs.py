@@ -53,24 +53,26 @@ def _map(fn: Callable[..., Tensor], first: Any, *rest: Any) -> Any:
 class Inputs:
     """Positional and keyword arguments whose tensors, however nested, have one entry per row.
 
-    `scores` is what the members' shared scorer gives these rows, where that is known. It is never hashed.
+    `scores` is what the members' shared scorer gives these rows, where that is known. `known` has the
+    scores of costly networks that have seen these rows already, by name. Neither is ever hashed.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     scores: Tensor | None = None
+    known: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
     def join(batches: Sequence["Inputs"]) -> "Inputs":
         if len(batches) == 1:
             return batches[0]
-        parts = ((one.args, one.kwargs, one.scores) for one in batches)
+        parts = ((one.args, one.kwargs, one.scores, one.known) for one in batches)
         return Inputs(*_map(lambda *same: torch.cat(same), *parts))
 
     def map(self, fn: Callable[[Tensor], Any]) -> "Inputs":
         """Apply `fn` to the tensors of the arguments."""
         args, kwargs = _map(fn, (self.args, self.kwargs))
-        return Inputs(args, kwargs, self.scores)
+        return Inputs(args, kwargs, self.scores, self.known)
 
     def tensors(self) -> list[Tensor]:
         found: list[Tensor] = []
@@ -100,4 +102,4 @@ class Inputs:
         return torch.nn.functional.pad(x, (0, width - x.shape[1]))
 
     def _of_rows(self, pick: Callable[[Tensor], Tensor]) -> "Inputs":
-        return Inputs(*_map(pick, (self.args, self.kwargs, self.scores)))
+        return Inputs(*_map(pick, (self.args, self.kwargs, self.scores, self.known)))

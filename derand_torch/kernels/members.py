@@ -1,6 +1,7 @@
 """An ensemble's members. Each is a network plus an offset to its scores, so many can share one network."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from derand_torch.kernels.banks import Bank, Zero, linear_bank
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.network_bank import network_bank
+from derand_torch.kernels.layout import Layout
+from derand_torch.kernels.network_bank import NetworkBank, network_bank
 from derand_torch.kernels.output import Output
 from derand_torch.kernels.projection import Grid, ProjectedBatch
 from derand_torch.kernels.saved_module import SavedModule
@@ -20,7 +22,7 @@ class Members(SavedModule, tag="members"):
 
     `reads` lists the entries that the networks read where their input is a dict. The others, such as a
     batch's labels, are ignored and never hashed. Where the input is one tensor, `row` gives the `shape` of
-    a row and whether it is `floating`.
+    a row and whether it is `floating`. A `layout` is there where one example can be passed in several ways.
     """
 
     grid: Grid
@@ -29,6 +31,7 @@ class Members(SavedModule, tag="members"):
     offsets: Tensor
     reads: list[str] | None
     row: dict[str, Any] | None
+    layout: Layout | None
     by_probability = False  # whether a position must stand for a class, and never for a member
 
     def __init__(
@@ -40,10 +43,12 @@ class Members(SavedModule, tag="members"):
         offsets: Tensor,
         reads: list[str] | None = None,
         row: dict[str, Any] | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        super().__init__(
-            meaning=meaning, grid=grid, bank=bank, source=source, offsets=offsets, reads=reads, row=row
-        )
+        fields = {"meaning": meaning, "grid": grid, "bank": bank, "source": source, "offsets": offsets}
+        added = {} if layout is None else {"layout": layout}  # format 1 has no such field
+        super().__init__(**fields, reads=reads, row=row, **added)
+        self.layout = layout
         self.output = Output(**meaning)
 
     @staticmethod
@@ -53,24 +58,27 @@ class Members(SavedModule, tag="members"):
         inputs: Inputs,
         source: Tensor | None = None,
         offsets: Tensor | None = None,
-        **location: Any,
+        bank: NetworkBank | None = None,
+        layout: Layout | None = None,
     ) -> "Members":
-        """Freeze copies of `networks` for rows like `inputs`. By default each network is one member."""
-        features = inputs.features()
+        """Members for rows like `inputs`. By default each network is one, and a new bank holds its copy."""
+        features = (inputs if layout is None else layout.identity(inputs)).features()
         grid = Grid.fit(features)
-        device = features.device
         if source is None or offsets is None:
             source = torch.arange(len(networks))
             offsets = torch.zeros(len(networks), output.width)
-        bank: Bank
-        if all(type(network) in (nn.Linear, Zero) for network in networks):
-            bank = linear_bank(networks, grid, output.width)
+        held: Bank
+        if bank is not None:
+            held = bank
+        elif are_linear(networks):
+            held = linear_bank(networks, grid, output.width)
         else:
-            bank = network_bank(networks, inputs, output.width, **location)
+            held = network_bank([deepcopy(network) for network in networks], inputs, output.width)
         reads = sorted(inputs.args[0]) if inputs.args and isinstance(inputs.args[0], Mapping) else None
-        return Members(asdict(output), grid, bank, source, offsets.double(), reads, _row_of(inputs)).to(
-            device
+        members = Members(
+            asdict(output), grid, held, source, offsets.double(), reads, _row_of(inputs), layout
         )
+        return members.to(features.device)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -83,17 +91,45 @@ class Members(SavedModule, tag="members"):
 
     def scored(self, inputs: Inputs) -> Inputs:
         """`inputs` with the scores that the members share, if they share any."""
-        if inputs.scores is not None:
-            return inputs
-        return replace(inputs, scores=self.bank.shared_scores(inputs))
+        if inputs.scores is None:
+            inputs = replace(inputs, scores=self.bank.shared_scores(inputs))
+        return replace(inputs, known=self.bank.known_scores(self._as_in_training(inputs)))
+
+    def identity(self, inputs: Inputs) -> Inputs:
+        """What is hashed and projected of these rows."""
+        return self._identity_of(self._as_in_training(inputs))
 
     def project(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> ProjectedBatch:
+        arguments = self._as_in_training(inputs)
+        own = () if isinstance(self.bank, NetworkBank) else (self,)  # networks are long to search, in vain
+        batch = ProjectedBatch(self._identity_of(arguments), key, self.grid, *own, *readers)
+        batch.arguments = arguments
+        return batch
+
+    def _identity_of(self, arguments: Inputs) -> Inputs:
+        return arguments if self.layout is None else self.layout.identity(arguments)
+
+    def _as_in_training(self, inputs: Inputs) -> Inputs:
+        if self.layout is not None and self.reads is None:
+            inputs = self.layout.bound(inputs)
+        if not inputs.args and (self.row or self.reads):
+            inputs = self._by_position(inputs)
         if self.reads is not None:
             first, *rest = inputs.args
-            inputs = replace(inputs, args=({name: first[name] for name in self.reads}, *rest))
+            inputs = replace(
+                inputs, args=({name: first[name] for name in self.reads if name in first}, *rest)
+            )
+            inputs = inputs if self.layout is None else self.layout.bound(inputs)
         if self.row and self.row["floating"]:  # so that 3 hashes as 3.0 does, and float64 is read once
             inputs = inputs.map(Tensor.float)
-        return ProjectedBatch(inputs, key, self.grid, self, *readers)
+        return inputs if self.layout is None else self.layout.aligned(inputs)
+
+    def _by_position(self, inputs: Inputs) -> Inputs:
+        """The network's one argument came by keyword or, if it is a dict, entry by entry."""
+        first, *others = inputs.kwargs.values()
+        if not others and isinstance(first, Tensor if self.row else Mapping):
+            return replace(inputs, args=(first,), kwargs={})
+        return inputs if self.row else replace(inputs, args=(inputs.kwargs,), kwargs={})
 
     def forward(self, batch: ProjectedBatch, member: Tensor | None = None) -> Tensor:
         """Every member's decision `[rows, members, ...]`, or only that of each row's own `member`."""
@@ -113,6 +149,10 @@ class Members(SavedModule, tag="members"):
     def contested(self, votes: Tensor) -> Tensor:
         """Marks the rows on which the members disagree. Only there does a strategy matter."""
         return (votes != votes[:, :1]).flatten(1).any(1)
+
+
+def are_linear(networks: Sequence[nn.Module]) -> bool:
+    return all(type(network) in (nn.Linear, Zero) for network in networks)
 
 
 def _row_of(inputs: Inputs) -> dict[str, Any] | None:

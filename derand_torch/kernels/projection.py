@@ -76,10 +76,14 @@ class Grid(SavedModule, tag="grid"):
 
 
 class ProjectedBatch:
-    """A batch as the parts of one model see it: its inputs, its keys, and all their projections."""
+    """A batch as the parts of one model see it: its inputs, its keys, and all their projections.
+
+    `inputs` are what is hashed and projected. `arguments`, which networks are called with, may hold more.
+    """
 
     def __init__(self, inputs: Inputs, key: Tensor | None, grid: Grid | None, *readers: nn.Module) -> None:
         self.inputs = inputs
+        self.arguments = inputs
         self.key = key
         wanted = [part for reader in readers for part in reader.modules() if isinstance(part, Directions)]
         projected = grid(inputs.features(grid.width), wanted) if grid and wanted else []

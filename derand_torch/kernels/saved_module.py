@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
+
+from derand_torch.kernels.devices import has_float64
 
 
 class SavedModule(nn.Module):
@@ -35,6 +38,10 @@ class SavedModule(nn.Module):
         """The oldest format that has this module's tag and fields."""
         return 1
 
+    @property
+    def needs_float64(self) -> bool:
+        return True
+
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._field_names}
 
@@ -46,10 +53,18 @@ class SavedModule(nn.Module):
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow `.to(device)`, but not `.half()` or `.float()`, which would change decisions."""
+        """Follow `.to(device)`, but not `.half()` or `.float()`, which would change decisions.
+
+        Exact arithmetic stays where it is if the device has no float64.
+        """
 
         def keep_dtype(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
-        return super()._apply(keep_dtype, recurse)
+        if not self.needs_float64 or has_float64(fn(torch.empty(0)).device):
+            return super()._apply(keep_dtype, recurse)
+        for child in self.children():
+            if isinstance(child, SavedModule):
+                child._apply(fn)
+        return self

@@ -6,9 +6,11 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.kernels.devices import has_float64
 from derand_torch.kernels.output import Output
 from derand_torch.rates import surrogates
 from derand_torch.rates.basic import error, squared_error
@@ -86,19 +88,34 @@ class Problem:
             sample_weight: How much each row counts in every rate. Weigh your own `loss` by it too.
             columns: Further integer columns that the rates name.
         """
-        labels = Labels.of(y, group, key, sample_weight, **columns)
+        if isinstance(scores, Tensor) and not has_float64(scores.device):
+            labels = Labels.of(y.cpu() if isinstance(y, Tensor) else y, group, key, sample_weight, **columns)
+            return self._loss(scores.cpu(), labels, None if loss is None else loss.cpu()).to(scores.device)
+        return self._loss(scores, Labels.of(y, group, key, sample_weight, **columns), loss)
+
+    def _loss(self, scores: Tensor, labels: Labels, loss: Tensor | None) -> Tensor:
         scores = score_matrix(scores, len(labels))
         interceptor = _interceptors.get(self)
         if interceptor and (steered := interceptor(scores, labels, loss)) is not None:
             return steered
         if scores.requires_grad and self.constraints:
             message = "The constraints have no effect until Lagrangian() is among the Trainer's callbacks."
-            warnings.warn(message, DerandWarning, stacklevel=2)
+            warnings.warn(message, DerandWarning, stacklevel=3)
         return surrogates.plain(output_of(self, scores.shape[1]), scores, labels) if loss is None else loss
 
     def __repr__(self) -> str:
         goal = f"{'maximize' if self.maximize else 'minimize'} {self.objective}"
         return "; ".join([goal, *map(str, self.constraints)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As text, so that a checkpoint with a problem among its hyperparameters loads weights-only."""
+        return vars(self) | to_json(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | vars(from_json(state)))
+
+
+torch.serialization.add_safe_globals([Problem])
 
 
 def intercept(problem: Problem, interceptor: Interceptor | None) -> Interceptor | None:

@@ -47,10 +47,17 @@ def export_onnx(model: Model, path: str | Path, rows: Iterable[Batch] = ()) -> i
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise DerandError(f"ONNX export needs more packages: pip install {' '.join(missing)}")
     with staged(path, overwrite=True) as scratch, _quiet():
-        program = _trace(model)
+        example, shapes = _example(model)
         with _explained("converted to ONNX"):
             # The optimizer drops x + c and x * c wherever c is close to 0 or 1, which is not exact.
-            converted = torch.onnx.export(program, output_names=["decision"], optimize=False, verbose=False)
+            converted = torch.onnx.export(
+                _Positional(model),
+                example,
+                dynamic_shapes=shapes,
+                output_names=["decision"],
+                optimize=False,
+                verbose=False,
+            )
             assert converted is not None
             _tidy(converted.model)
             converted.save(scratch, external_data=False)
@@ -72,11 +79,16 @@ def onnx_graph(path: Path) -> Graph:
     )
 
 
-def _trace(model: Model) -> torch.export.ExportedProgram:
+def _example(model: Model) -> tuple[tuple[Tensor, ...], list[dict[int, Any]]]:
+    """Arguments to trace with, and which of their axes may vary."""
     example = tuple(column[:3].clone() for column in _arguments(model, probe_rows(model)))
-    rows = torch.export.Dim("rows")
+    return example, [{0: torch.export.Dim("rows")}] * len(example)
+
+
+def _trace(model: Model) -> torch.export.ExportedProgram:
+    example, shapes = _example(model)
     with _explained("traced"):
-        program = torch.export.export(_Positional(model), example, dynamic_shapes=[{0: rows}] * len(example))
+        program = torch.export.export(_Positional(model), example, dynamic_shapes=shapes)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds paths of the exporting machine
     program.example_inputs = None
@@ -107,8 +119,8 @@ def _check(model: Model, graph: Graph, rows: Iterable[Batch]) -> int:
         expected = original(*arguments)
         for some in (slice(1), slice(7), slice(None)):
             got = graph(*(column[some] for column in arguments))
-            # Regression values of a network may differ in their last bit, and nothing else may.
-            same = torch.isclose(got.double(), expected[some].double(), rtol=2e-7, atol=1e-12)
+            # Regression values of a network may differ by float32's rounding, and nothing else may.
+            same = torch.isclose(got.double(), expected[some].double(), rtol=1e-6, atol=1e-6)
             if not same.all():
                 raise DerandError(
                     f"The exported graph differs from the model on {int((~same).sum()):,} decisions "

@@ -1,11 +1,11 @@
 """Networks as data. Plain layers are described in full; of any other network only the weights are."""
 
-from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
+from derand_torch.kernels.uncompiled import uncompiled_copy, uncompiled_name
 
 
 def describe(network: nn.Module) -> tuple[str, dict[str, Any]]:
@@ -32,7 +32,8 @@ def templates_in(network: nn.Module | None, path: str) -> list[nn.Module]:
         return []
     if not isinstance(network, nn.Module):
         raise DerandError(f"network must be an instance of your module, such as Net(), not {network!r}.")
-    return [part for name, part in network.named_modules(remove_duplicate=False) if name == path] + [network]
+    parts = network.named_modules(remove_duplicate=False)
+    return [part for name, part in parts if uncompiled_name(name) == uncompiled_name(path)] + [network]
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -64,11 +65,11 @@ def _own(templates: list[nn.Module], name: str, layers: dict[str, str], state: d
             "Load it in Python, and pass an instance of it: dr.load(path, network=...)."
         )
     for template in templates:
-        found = _layers(template)
-        if all(found.get(place, kind) == kind for place, kind in layers.items()):
-            network = deepcopy(template).cpu()
+        found = {uncompiled_name(place): kind for place, kind in _layers(template).items()}
+        if all(found.get(uncompiled_name(place), kind) == kind for place, kind in layers.items()):
+            network = uncompiled_copy(template).cpu()
             try:
-                network.load_state_dict(state, assign=True)
+                network.load_state_dict({uncompiled_name(key): state[key] for key in state}, assign=True)
             except RuntimeError:
                 continue
             return network

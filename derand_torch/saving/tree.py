@@ -10,21 +10,33 @@ from torch import Tensor, nn
 
 import derand_torch.kernels.deterministic  # noqa: F401  (registers every part's tag)
 from derand_torch.errors import DerandError
-from derand_torch.kernels.network_bank import NetworkBank
+from derand_torch.kernels.network_bank import NetworkBank, SharedBank
 from derand_torch.kernels.saved_module import SavedModule
 from derand_torch.saving import networks
 
 KIND = "$"  # the key that marks an object as something other than a dict
 
 
-def flatten(value: Any, tensors: dict[str, Tensor], place: str = "") -> Any:
-    """`value` as JSON. Its tensors go into `tensors`, named after their place."""
+Names = dict[tuple[Any, ...], str]  # of the tensors that are stored already, by their memory
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def flatten(value: Any, tensors: dict[str, Tensor], place: str = "", stored: Names | None = None) -> Any:
+    """`value` as JSON. Its tensors go into `tensors`, named after their place.
+
+    Given `stored`, and within a bank whose networks share weights, a tensor that recurs goes in only once.
+    """
+    if isinstance(value, SharedBank) and stored is None:
+        stored = {}
 
     def entries(mapping: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: flatten(each, tensors, f"{place}/{name}") for name, each in mapping.items()}
+        return {name: flatten(each, tensors, f"{place}/{name}", stored) for name, each in mapping.items()}
 
     def items(sequence: Any) -> list[Any]:
-        return [flatten(each, tensors, f"{place}/{index}") for index, each in enumerate(sequence)]
+        return [flatten(each, tensors, f"{place}/{index}", stored) for index, each in enumerate(sequence)]
 
     if isinstance(value, np.generic):
         value = value.item()
@@ -34,6 +46,8 @@ def flatten(value: Any, tensors: dict[str, Tensor], place: str = "") -> Any:
         return value
     if isinstance(value, Tensor):
         name = f"{len(tensors)}{place}"
+        if stored is not None and (first := stored.setdefault(memory_of(value), name)) != name:
+            return {KIND: "tensor", "name": first}
         tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         return {KIND: "tensor", "name": name}
     if isinstance(value, list | nn.ModuleList):
@@ -63,7 +77,7 @@ def unflatten(node: Any, tensors: Mapping[str, Tensor], network: nn.Module | Non
             return [build(each, templates) for each in node]
         if not isinstance(node, dict):
             return node
-        if (kind := node.get(KIND)) == NetworkBank.tag:
+        if (kind := node.get(KIND)) in (NetworkBank.tag, SharedBank.tag):
             templates = networks.templates_in(network, node["path"])
         fields = {name: build(each, templates) for name, each in node.items() if name != KIND}
         match kind:

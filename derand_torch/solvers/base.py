@@ -43,6 +43,8 @@ class Solver:
     `multipliers` has one entry for each form of the problem's goal and then of its limits.
     """
 
+    is_held_out = False  # whether `labels` are of other rows than those that the loss sees
+
     def __init__(self, compiled: CompiledProblem, labels: Labels) -> None:
         self.compiled = compiled
         self.labels = labels

@@ -35,7 +35,9 @@ class ColumnGeneration(Solver):
                 "The lp solver's step_size is a share of the way to the duals: above 0, at most 1."
             )
         self.multipliers[: len(compiled.goal)] = 1 / len(compiled.goal)
-        self._cell = compiled.cells(labels)
+        # Searches run on the CPU, where a weighted count is the same every time.
+        self._cpu_labels = labels.map(Tensor.cpu)
+        self._cell = compiled.cells(labels).cpu()
         self._set_costs()
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
@@ -67,7 +69,8 @@ class ColumnGeneration(Solver):
         if compiled.output.kind == "binary":
             # Log loss finds a good ranking; the thresholds that are best for the true costs are searched for.
             costs = price(compiled, self.multipliers, self.row_counts)
-            cuts = (Cuts(head, self._cell, compiled.cells.count, self.labels.weight) for head in scores.T)
+            weight = self._cpu_labels.weight
+            cuts = (Cuts(head, self._cell, compiled.cells.count, weight) for head in scores.cpu().T)
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
             table = torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
             snapshots.add(step, -torch.stack(edges)[None], compiled.terms(table)[None])

@@ -12,7 +12,7 @@ from derand_torch.rates import surrogates
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.solvers.base import Solver
+from derand_torch.solvers.base import Snapshots, Solver
 
 MAX_INEQUALITIES = 500  # the solver keeps a square matrix of them
 
@@ -57,7 +57,7 @@ class ProxyLagrangian(Solver):
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
         output = self.compiled.output
         cell = self.compiled.cells(labels)
-        if scores.requires_grad:
+        if scores.requires_grad and not self.is_held_out:
             self._seen += self.compiled.table(output.decide(scores.detach()[:, None]), labels)[0]
         first = 0 if own_loss is None else 1
         prices = (self.multipliers[first:, None, None] * self._costs[first:, :, :ROWS]).float()
@@ -74,16 +74,27 @@ class ProxyLagrangian(Solver):
         return surrogate if own_loss is None else surrogate + self.multipliers[0].float() * own_loss
 
     def step(self, total: Callable[[Tensor], Tensor]) -> None:
-        seen = total(self._seen)
-        self._seen = torch.zeros_like(self._seen)
+        if self.is_held_out:  # the latest snapshot's counts stand until the next
+            seen = self._seen
+        else:
+            seen = total(self._seen)
+            self._seen = torch.zeros_like(self._seen)
         violations = (self._costs[1:] * seen).sum((1, 2)) / seen[:, ROWS].sum().clamp(min=1e-300)
         self._set(ascend(self._log_matrix, self.multipliers, violations, self.step_size))
 
+    def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
+        super().observe(step, scores, snapshots)
+        if self.is_held_out:
+            self._seen = self.compiled.table(self.compiled.output.decide(scores[:, None]), self.labels)[0]
+
     def state_dict(self) -> dict[str, Any]:
-        return {"log_matrix": self._log_matrix.cpu()}
+        return {"log_matrix": self._log_matrix.cpu()} | (
+            {"seen": self._seen.cpu()} if self.is_held_out else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._set(state["log_matrix"])
+        self._seen = state.get("seen", self._seen).to(self.device)
 
     def _set(self, log_matrix: Tensor) -> None:
         self._log_matrix = log_matrix.to(self.device)

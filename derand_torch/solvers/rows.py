@@ -64,6 +64,22 @@ class Rows:
         """With the scores that the members share, so that their scorer need not run again."""
         return replace(self, blocks=[members.scored(inputs) for inputs in self.blocks])
 
+    def knowing(self, scores: dict[str, Tensor]) -> "Rows":
+        """With these `scores` of networks, by name, as `Inputs.known`."""
+        sizes = [inputs.rows for inputs in self.blocks]
+        parts = {name: own.split(sizes) for name, own in scores.items()}
+        blocks = [
+            replace(inputs, known={name: own[index] for name, own in parts.items()})
+            for index, inputs in enumerate(self.blocks)
+        ]
+        return replace(self, blocks=blocks)
+
+    def identities(self, members: Members) -> "Rows":
+        """As the members hash and project them."""
+        if members.layout is None:
+            return self
+        return replace(self, blocks=[members.identity(inputs) for inputs in self.blocks])
+
 
 def count_members(members: Members, compiled: CompiledProblem, batches: Iterable[Batch]) -> Tensor:
     """Each member's table of counts over `batches`: `[members, cells, events + 1]`, on the CPU."""

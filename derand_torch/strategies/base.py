@@ -1,9 +1,10 @@
 """What a strategy is, and what it may look at."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 from zlib import crc32
 
 import torch
@@ -13,9 +14,9 @@ from derand_torch.arguments import RANGES, optional
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
 from derand_torch.kernels.members import Members
-from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.rows import Rows
+from derand_torch.solvers.rows import Rows, count_model
 from derand_torch.strategies.clustering import Space
 
 
@@ -41,7 +42,7 @@ class FitData:
     most_draws: int | None = None
 
     def space(self, members: Members) -> Space:
-        return Space(members.grid, self.cluster_rows or self.rows)
+        return Space(members.grid, (self.cluster_rows or self.rows).identities(members))
 
     def require_compiled(self, user: str) -> CompiledProblem:
         if self.compiled is None:
@@ -55,20 +56,45 @@ class FitData:
         return self.get_validation()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Strategy:
-    """A subclass's fields are its settings, and `name` is its key in configs and results."""
+    """Turns the stochastic ensemble into one deterministic model. Subclass it, and write `fit`.
+
+    `name` is its key in `Derandomize.models`, results and metrics; by default the class's, in lower case.
+    """
 
     name: ClassVar[str]
 
-    def __post_init__(self) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not hasattr(cls, "name"):
+            cls.name = cls.__name__.lower()
+
+    def __post_init__(self: Any) -> None:
+        """A dataclass's fields are its settings."""
         for setting in fields(self):
             if setting.name in RANGES:
                 value = optional(f"{self.name}.{setting.name}", getattr(self, setting.name))
                 object.__setattr__(self, setting.name, value)
 
     def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
+        """Return what `member` gives, or another strategy's `fit`. `ensemble.weights` are the members'."""
         raise NotImplementedError
+
+    @staticmethod
+    def member(ensemble: Ensemble, index: int) -> Deterministic:
+        """The model in which that one member decides every row."""
+        return single(ensemble.members, index)
+
+    def measure(self, model: Deterministic, data: FitData) -> Figures:
+        """A model's `objective` and `violation` on the rows that the constraints are to be met on."""
+        compiled = data.require_compiled(self.name)
+        return compiled.figures(compiled.terms(count_model(model, compiled, data.rows)))
+
+
+def check_name(name: Any) -> None:
+    """It becomes a folder, and the start of metrics' names."""
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name) and name.strip(".")):
+        raise DerandError(f"A strategy's name may hold letters, digits, _ . and -, so it cannot be {name!r}.")
 
 
 def generator(seed: int, purpose: str) -> torch.Generator:

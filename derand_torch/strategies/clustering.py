@@ -1,6 +1,7 @@
 """Fits clusterings to rows. Every cut lies between two training values, never on one."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,7 +23,10 @@ _FEWEST_PER_CENTRE = 5
 
 @dataclass
 class Space:
-    """The rows that clusters are fitted to, and the grid on which they will be computed."""
+    """The rows that clusters are fitted to, and the grid on which they will be computed.
+
+    Fitting runs on the CPU. Other devices add floats in any order, so that each process would cut elsewhere.
+    """
 
     grid: Grid
     rows: Rows
@@ -30,14 +34,18 @@ class Space:
     @cached_property
     def x(self) -> Tensor:
         most = max(256, min(_MOST_ROWS, _MOST_NUMBERS // self.grid.width))
-        return self.rows.thinned(most).features(self.grid.width)
+        return self.rows.thinned(most).features(self.grid.width).cpu()
+
+    @cached_property
+    def cpu_grid(self) -> Grid:
+        return deepcopy(self.grid).cpu()
 
     def random_directions(self, count: int, generator: torch.Generator) -> Tensor:
-        return torch.randn(count, self.grid.width, generator=generator).to(self.x.device)
+        return torch.randn(count, self.grid.width, generator=generator)
 
     def project(self, weight: Tensor) -> tuple[Directions, Tensor]:
-        directions = self.grid.directions(weight)
-        return directions, self.grid(self.x, [directions])[0]
+        directions = self.cpu_grid.directions(weight)
+        return directions, self.cpu_grid(self.x, [directions])[0]
 
 
 def cuts_at(values: Tensor, shares: Tensor) -> Tensor:
@@ -70,7 +78,7 @@ def hyperplanes(space: Space, count: int, generator: torch.Generator) -> Tree:
 def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
     """Each level splits every node in two, along a direction of wide spread within the nodes."""
     x = space.x
-    node = torch.zeros(len(space.x), dtype=torch.long, device=space.x.device)
+    node = torch.zeros(len(space.x), dtype=torch.long)
     weights = []
     cuts = [x.new_zeros(1).double()]
     for depth, weight in enumerate(space.random_directions(_depth(count), generator)):
@@ -82,7 +90,7 @@ def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
         cuts.append(torch.cat([_widest_cut(inside) for inside in members]))
         weights.append(weight)
         node = 2 * node + (values > cuts[-1][node])
-    return Tree(space.grid.directions(torch.stack(weights)), torch.cat(cuts))
+    return Tree(space.cpu_grid.directions(torch.stack(weights)), torch.cat(cuts))
 
 
 def kmeans(space: Space, count: int, generator: torch.Generator) -> Nearest:
@@ -98,7 +106,7 @@ def kmeans(space: Space, count: int, generator: torch.Generator) -> Nearest:
     # A saved model holds its centres, and the centre of a few rows would give those rows away.
     crowded = closest.bincount(minlength=len(centres)) >= _FEWEST_PER_CENTRE
     centres = centres[crowded] if crowded.any() else x.mean(0, keepdim=True)
-    return Nearest(space.grid.directions(centres), centres.double().square().sum(1) / 2)
+    return Nearest(space.cpu_grid.directions(centres), centres.double().square().sum(1) / 2)
 
 
 CLUSTERINGS: dict[str, Callable[[Space, int, torch.Generator], Clusters]] = {
@@ -109,7 +117,8 @@ CLUSTERINGS: dict[str, Callable[[Space, int, torch.Generator], Clusters]] = {
 def fit_clusters(name: str, space: Space, count: int, generator: torch.Generator) -> Clusters:
     if name not in CLUSTERINGS:
         raise DerandError(f"There is no clustering {name!r}. {nearest(name, CLUSTERINGS)}")
-    return (projection if count == 1 else CLUSTERINGS[name])(space, count, generator)
+    fit = projection if count == 1 else CLUSTERINGS[name]
+    return fit(space, count, generator).to(space.grid.scale.device)
 
 
 def _widest_cut(values: Tensor) -> Tensor:
@@ -117,7 +126,7 @@ def _widest_cut(values: Tensor) -> Tensor:
     ordered = values.sort().values
     if len(ordered) < 2 or ordered[0] == ordered[-1]:
         return ordered[:1].sum(0, keepdim=True) + 1
-    below = torch.arange(1, len(ordered), device=ordered.device)
+    below = torch.arange(1, len(ordered))
     between = (ordered - ordered.mean()).cumsum(0)[:-1].square() / (below * (len(ordered) - below))
     best = (between * (ordered.diff() > 0)).argmax(0, keepdim=True)
     return (ordered[best] + ordered[best + 1]) / 2

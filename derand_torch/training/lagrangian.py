@@ -1,28 +1,43 @@
 """The callback that trains under the constraints and ends with the stochastic ensemble."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
 from derand_torch.arguments import checked, optional
-from derand_torch.errors import DerandError, nearest
+from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.fitting import pipeline, processes
 from derand_torch.fitting.descent import SOLVERS, Descent
+from derand_torch.fitting.generalising import missed_on
 from derand_torch.fitting.history import History
 from derand_torch.fitting.sampling import MAX_ROWS, gather
+from derand_torch.fitting.usage import Usage
 from derand_torch.rates.problem import intercept, is_regression
 from derand_torch.solvers.base import Solver
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
-from derand_torch.training.passes import require_validation, training_pass, validation_pass
+from derand_torch.training.loader import TensorBatches
+from derand_torch.training.passes import (
+    has_validation,
+    require_validation,
+    training_pass,
+    validation_loader,
+    validation_pass,
+)
 from derand_torch.training.recording import Recorder, find_problem, on_device
 from derand_torch.training.searching import Searching
 
 Pass = Callable[[L.Trainer], Iterable[Any]]
+
+_PASSES_PER_EPOCH = 2  # of a costly network's snapshots, which then cost less than its training
+_FEWEST_SNAPSHOTS = 3
 
 
 class Lagrangian(L.Callback):
@@ -30,13 +45,17 @@ class Lagrangian(L.Callback):
 
     Args:
         solver: "lp", "proxy" or "frank_wolfe". By default "lp", or "frank_wolfe" for a mean over classes.
-        every: Optimizer steps between snapshots. By default about 30 snapshots are spread over training.
+        constrain_on: "train", or "val" for a network that learns its training rows too well. It still
+            descends on them, but the multipliers, the mixture and the strategies see the validation rows.
+        every: Optimizer steps between snapshots. By default about 30 snapshots are spread over training,
+            or for a large network two over each epoch.
         step_size: For "lp", the share of the way to the duals (0.5); for "proxy", the learning rate (1).
         confidence: Tighten the constraints on the validation rows, to hold on new data this often.
         max_snapshots: Beyond this many, snapshots that the ensemble does not use are dropped. By default as
             many as fit in 256 MB.
         max_rows: Beyond this many training rows, snapshots are compared on a sample. The final ensemble is
             always weighed on every row.
+        smoothing: Steady the rates of small groups with a model of each row's label and group.
 
     Attributes:
         ensemble: After training, the `members` and their `weights`.
@@ -48,15 +67,21 @@ class Lagrangian(L.Callback):
         self,
         solver: str | None = None,
         *,
+        constrain_on: str = "train",
         every: int | None = None,
         step_size: float | None = None,
         confidence: float | None = None,
         max_snapshots: int | None = None,
         max_rows: int = MAX_ROWS,
+        smoothing: bool = False,
     ) -> None:
         if solver is not None and solver not in SOLVERS:
             raise DerandError(f"There is no solver {solver!r}. {nearest(solver, SOLVERS)}")
+        if constrain_on not in ("train", "val"):
+            raise DerandError(f'constrain_on is "train" or "val", not {constrain_on!r}.')
         self._solver_name = solver
+        self._constrain_on = constrain_on
+        self._smoothing = smoothing
         self._every = optional("every", every)
         self._step_size = optional("step_size", step_size)
         self._confidence = optional("confidence", confidence)
@@ -66,6 +91,8 @@ class Lagrangian(L.Callback):
         self._history = History()
         self._restored: dict[str, Any] | None = None
         self._descent: Descent | None = None
+        self._usage: Usage | None = None
+        self._splits: dict[str, Rows] = {}
         self._step = 0
 
     @property
@@ -79,12 +106,10 @@ class Lagrangian(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if hasattr(trainer.strategy.launcher, "update_main_process_results"):  # only spawn and fork have it
-            raise DerandError(
-                "Spawned and forked processes cannot hand their models back. Use Trainer(strategy='ddp')."
-            )
+        _check_strategy(trainer)
         find_problem(pl_module)
-        if self._confidence is not None:
+        needs_validation = self._confidence is not None or self._constrain_on == "val"
+        if needs_validation and not isinstance(pl_module, Searching):  # a search holds out rows of its own
             require_validation(trainer)
         self.ensemble = None
         self._descent = None
@@ -101,7 +126,8 @@ class Lagrangian(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
         if self._descent is None or trainer.global_step == self._step:
             return  # gradients are still being accumulated
-        is_due = trainer.global_step // self._interval > self._step // self._interval
+        interval = self._costly_interval if self._descent.candidates.rescoring.is_costly else self._interval
+        is_due = trainer.global_step // interval > self._step // interval
         self._step = trainer.global_step
         self._descent.solver.step(processes.total)
         if is_due:
@@ -119,7 +145,15 @@ class Lagrangian(L.Callback):
         if not self.history or self.history[-1]["step"] != self._step:
             _log(trainer, descent.snapshot(self._step))
         pool = descent.candidates.pool(recount_all=self._confidence is not None)
-        self.ensemble = pipeline.weigh(pool, self._data, self._confidence, descent.solver.weigh)
+        data = self._data
+        data.rows = descent.candidates.rows
+        if self._constrain_on == "val":
+            data.get_validation = lambda: data.rows
+        self.ensemble = pipeline.weigh(pool, data, self._confidence, descent.solver.weigh)
+        data.rows = data.rows.scored(self.ensemble.members)
+        self._splits = {self._constrain_on: data.counted_rows or data.rows}
+        if self._constrain_on == "train":
+            self._check_on_validation(trainer, self.ensemble)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._restored is not None or isinstance(pl_module, Searching):
@@ -138,31 +172,56 @@ class Lagrangian(L.Callback):
         self._restored = state_dict or None
 
     def _start_descent(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        problem = find_problem(module)
-        recorder = Recorder(trainer, module, problem)
+        recorder = Recorder(trainer, module)
+        problem = recorder.problem
+        is_held_out = self._constrain_on == "val"
+        constrained_pass = validation_pass if is_held_out else training_pass
 
         def read(one_pass: Pass) -> Rows:
-            return processes.pooled(
-                gather(recorder.batches(one_pass), self._max_rows, not is_regression(problem))
-            )
+            batches = recorder.batches(one_pass(trainer))
+            return processes.pooled(gather(batches, self._max_rows, not is_regression(problem)))
 
-        rows = read(training_pass)
-        self._data = pipeline.prepare(problem, recorder.network.width, rows, lambda: read(validation_pass))
+        if is_held_out:
+            list(recorder.batches(islice(training_pass(trainer), 1)))  # the network is learnt from training
+        rows = read(constrained_pass)
+        self._usage = recorder.usage
+        self._data = pipeline.prepare(
+            problem, recorder.network.width, rows, lambda: read(validation_pass), smoothing=self._smoothing
+        )
+        self._data.validation_repeats_rows = is_held_out
         self._descent = Descent(
             recorder.network,
             self._data,
             self._history,
-            all_rows=lambda: recorder.batches(training_pass),
+            all_rows=lambda: recorder.batches(constrained_pass(trainer)),
             solver=self._solver_name,
             step_size=self._step_size,
             max_snapshots=self._max_snapshots,
         )
+        steps_per_pass = len(rows) / (recorder.batch_rows * trainer.accumulate_grad_batches)
         self._interval = self._every or _interval(trainer, self._descent.solver)
+        self._costly_interval = self._every or max(self._interval, _affordable(trainer, steps_per_pass))
         self._step = trainer.global_step
         if self._restored is not None:
             self._descent.restore(self._restored, is_finished=0 <= trainer.max_steps <= trainer.global_step)
             self._restored = None
         intercept(problem, self._descent.loss)
+
+    def _check_on_validation(self, trainer: L.Trainer, ensemble: Ensemble) -> None:
+        data = self._data
+        compiled = data.require_compiled("Training")
+        if not (len(compiled.limits) and has_validation(trainer) and trainer.limit_val_batches):
+            return
+        try:
+            if isinstance(validation_loader(trainer), TensorBatches):
+                return  # the application reports on its validation rows itself
+            data.validation = data.validation.scored(ensemble.members)
+            doubt = missed_on(data.validation, ensemble, compiled)
+        except Exception:  # unasked, and validation batches need not be ones that training_step can read
+            return
+        self._splits["val"] = data.validation
+        if doubt:
+            warnings.warn(doubt, DerandWarning, stacklevel=2)
 
     def _search(self, trainer: L.Trainer, module: Searching) -> None:
         def read(one_pass: Pass) -> Rows:
@@ -184,6 +243,29 @@ def outcome_of(lagrangian: Lagrangian) -> tuple[Ensemble, FitData]:
     return lagrangian.ensemble, lagrangian._data
 
 
+def usage_of(lagrangian: Lagrangian) -> Usage | None:
+    """How the module calls its network, if it has one."""
+    return lagrangian._usage
+
+
+def splits_of(lagrangian: Lagrangian) -> dict[str, Rows]:
+    """The rows that a finished training holds, as "train" and "val"."""
+    return lagrangian._splits
+
+
+def _check_strategy(trainer: L.Trainer) -> None:
+    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+        raise DerandError(
+            f"{type(trainer.strategy).__name__} shards the weights, but snapshots need them whole. "
+            "Use Trainer(strategy='ddp')."
+        )
+    if hasattr(trainer.strategy.launcher, "update_main_process_results"):  # only spawn and fork have it
+        raise DerandError(
+            "Spawned and forked processes cannot hand their models back. In a notebook use "
+            "Trainer(devices=1), and in a script Trainer(strategy='ddp')."
+        )
+
+
 def _log(trainer: L.Trainer, point: dict[str, float]) -> None:
     metrics = {name: value for name, value in point.items() if name != "step"}
     for logger in trainer.loggers:
@@ -191,10 +273,19 @@ def _log(trainer: L.Trainer, point: dict[str, float]) -> None:
 
 
 def _interval(trainer: L.Trainer, solver: Solver) -> float:
-    """The solver's choice of steps between snapshots. A stream's length is infinite until it has ended."""
+    """The solver's choice of steps between snapshots."""
     per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-    endless = trainer.max_steps == -1 and (trainer.max_epochs == -1 or math.isinf(per_epoch))
-    steps = math.inf if endless else trainer.estimated_stepping_batches
     per_epoch = getattr(trainer.train_dataloader, "steps_per_pass", per_epoch)
-    interval = solver.interval(steps, per_epoch if math.isfinite(per_epoch) else 100)
+    interval = solver.interval(_steps(trainer), per_epoch if math.isfinite(per_epoch) else 100)
     return max(1, round(interval)) if math.isfinite(interval) else interval
+
+
+def _affordable(trainer: L.Trainer, steps_per_pass: float) -> int:
+    """The steps between snapshots of a costly network, where training on their rows takes so many."""
+    return math.ceil(min(steps_per_pass / _PASSES_PER_EPOCH, _steps(trainer) / _FEWEST_SNAPSHOTS))
+
+
+def _steps(trainer: L.Trainer) -> float:
+    """A stream's length is infinite until it has ended."""
+    is_open = trainer.max_epochs == -1 or math.isinf(trainer.num_training_batches)
+    return math.inf if trainer.max_steps == -1 and is_open else trainer.estimated_stepping_batches

@@ -8,6 +8,7 @@ import lightning as L
 import torch
 from torch import Tensor
 
+from derand_torch.kernels.devices import has_float64
 from derand_torch.kernels.inputs import Inputs
 
 _PASS_ROWS = 2**16
@@ -25,6 +26,8 @@ class TensorBatches:
     ) -> None:
         self.trainer = trainer
         self.data = Inputs(batch)
+        if not has_float64(trainer.strategy.root_device):
+            self.data = self.data.map(lambda x: x.float() if x.is_floating_point() else x)
         self.steps = steps
         self.seed = seed
         self.batch_size = None if batch_size is None or batch_size >= self.data.rows else batch_size

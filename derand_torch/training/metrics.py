@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.kernels.devices import exact_device
 from derand_torch.kernels.output import Output
 from derand_torch.rates.cells import column
 from derand_torch.rates.compiled import CompiledProblem, Figures
@@ -48,8 +49,8 @@ class _Counts(Metric):
     ) -> None:
         """Takes what the problem does: raw scores, or a binary model's decisions, and the rows' labels."""
         columns.pop("loss", None)
-        labels = Labels.of(y, group, **columns)
-        scores = score_matrix(scores, len(labels)).detach()
+        labels = Labels.of(y.to(exact_device(y.device)) if isinstance(y, Tensor) else y, group, **columns)
+        scores = score_matrix(scores, len(labels)).detach().to(labels.y.device)
         output = output_of(self._problem, scores.shape[1])
         labels = replace(labels, attributes={name: column(labels, name) for name in self._columns})
         check_labels(labels, output, self._references)
@@ -116,6 +117,12 @@ class Violation(_Counts):
 
     def compute(self) -> Tensor:
         return torch.tensor(self._figures().violation, device=self.device)
+
+
+class ObjectiveAndViolation(_Counts):
+    def compute(self) -> Tensor:
+        figures = self._figures()
+        return torch.tensor([figures.objective, figures.violation], dtype=torch.float64)
 
 
 def _check_scores(scores: Tensor, output: Output) -> None:

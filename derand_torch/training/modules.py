@@ -31,10 +31,10 @@ class WhitenedLinear(nn.Module):
         super().__init__()
         x = x[:: max(1, len(x) // 20_000)]
         mean = x.mean(0)
-        variances, axes = torch.linalg.eigh(((x - mean).T @ (x - mean) / len(x)).double())
+        variances, axes = torch.linalg.eigh(((x - mean).T @ (x - mean) / len(x)).cpu().double())
         scale = (variances.clamp(min=0) + _RIDGE * variances.mean() + 1e-12).rsqrt()
         self.register_buffer("mean", mean)
-        self.register_buffer("whitening", (axes * scale @ axes.T).float())
+        self.register_buffer("whitening", (axes * scale @ axes.T).float().to(x.device))
         self.coefficients = nn.Parameter(torch.zeros(1 if shared else outputs, x.shape[1]))
         self.intercept = nn.Parameter(torch.zeros(outputs))
 

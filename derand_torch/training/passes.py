@@ -1,10 +1,12 @@
 """One pass over the rows of a user's loader, apart from the passes that training makes."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -24,7 +26,7 @@ def training_pass(trainer: L.Trainer) -> Iterable[Any]:
     """A stream may never end, so it is read only as far as training will read it."""
     loader = _single(trainer.train_dataloader)
     limits = []
-    if isinstance(getattr(loader, "dataset", None), IterableDataset) or not isinstance(loader, Sized):
+    if _is_stream(loader):
         if isinstance(trainer.limit_train_batches, int):
             limits.append(trainer.limit_train_batches)
         if trainer.max_steps > 0 and not hasattr(loader, "one_pass"):
@@ -33,19 +35,43 @@ def training_pass(trainer: L.Trainer) -> Iterable[Any]:
 
 
 def validation_pass(trainer: L.Trainer) -> Iterable[Any]:
+    """A stream is read only as far as validation reads it."""
+    loader = validation_loader(trainer)
+    is_limited = _is_stream(loader) and isinstance(trainer.limit_val_batches, int)
+    return islice(_one_pass(loader, trainer), (is_limited and int(trainer.limit_val_batches)) or None)
+
+
+def validation_loader(trainer: L.Trainer) -> Any:
     require_validation(trainer)
     loader = trainer.val_dataloaders
-    return _one_pass(_single(_validation_source(trainer).dataloader() if loader is None else loader), trainer)
+    return _single(_validation_source(trainer).dataloader() if loader is None else loader)
+
+
+def evaluation_passes(trainer: L.Trainer) -> list[Iterable[Any]]:
+    """For each loader of `validate` or `test`, as far as Lightning has read it."""
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+    limits = [None if math.isinf(count) else int(count) for count in counts]
+    pairs = zip(CombinedLoader(loaders).flattened, limits, strict=True)
+    return [islice(_one_pass(_single(loader), trainer), limit) for loader, limit in pairs]
+
+
+def has_validation(trainer: L.Trainer) -> bool:
+    return trainer.val_dataloaders is not None or _validation_source(trainer).is_defined()
 
 
 def require_validation(trainer: L.Trainer) -> None:
-    if trainer.val_dataloaders is None and not _validation_source(trainer).is_defined():
+    if not has_validation(trainer):
         raise DerandError("This needs rows that were not trained on. Pass a validation loader to fit().")
 
 
 def _validation_source(trainer: L.Trainer) -> Any:
     """Lightning shows the loader in public only to a module that has a `validation_step`."""
     return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset) or not isinstance(loader, Sized)
 
 
 def _single(loader: Any) -> Any:

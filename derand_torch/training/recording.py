@@ -5,19 +5,25 @@ That works for any layout of batch, and needs nothing declared twice.
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import lightning as L
 import torch
+from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
 from derand_torch.errors import DerandError
-from derand_torch.fitting.network import Network, check_raw
+from derand_torch.fitting.network import Network
+from derand_torch.fitting.usage import Usage, check_raw, form_of
 from derand_torch.fitting.watching import Call, replaced, same_values, watching
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.running import LARGE, weight_count
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, intercept, output_of
 from derand_torch.solvers.rows import Batch
@@ -39,44 +45,57 @@ def find_problem(module: nn.Module) -> Problem:
 
 
 class Recorder:
-    """Turns batches into the network's inputs and their labels. The first batch tells what `network` is."""
+    """Turns batches into the network's inputs and their labels, on the device that counts them.
+
+    Until the network's `usage` is known, the first batch tells it, and leaves the `network`.
+    """
 
     network: Network
+    batch_rows: int
 
-    def __init__(self, trainer: L.Trainer, module: L.LightningModule, problem: Problem) -> None:
+    def __init__(self, trainer: L.Trainer, module: L.LightningModule, usage: Usage | None = None) -> None:
         self.trainer = trainer
         self.module = module
-        self.problem = problem
+        self.problem = find_problem(module)
+        self.usage = usage
         self._takes_index = len(inspect.signature(module.training_step).parameters) > 1
 
-    def batches(self, one_pass: Callable[[L.Trainer], Iterable[Any]]) -> Iterator[Batch]:
-        """This process's share of the rows. Training's random numbers are left as they were."""
+    def batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        """Of a loader's batches. Training's random numbers are left as they were."""
         device = self.module.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _evaluating(self.module):
-            for index, batch in enumerate(one_pass(self.trainer)):
-                batch = on_device(self.trainer, batch)
-                yield self._record(index, batch) if hasattr(self, "network") else self._learn(index, batch)
+            for index, batch in enumerate(batches):
+                yield self.record(index, on_device(self.trainer, batch))
 
-    def _learn(self, index: int, batch: Any) -> Batch:
+    def record(self, index: int, batch: Any) -> Batch:
+        if self.usage is None:
+            self.usage = self._learn(index, batch)
+        usage = self.usage
+        live = self.module.get_submodule(usage.path)
+        is_costly = weight_count(live) > LARGE or not all(each.requires_grad for each in live.parameters())
+        # Only what the network is given matters here, so a costly one sees just the first rows.
+        forward = partial(_on_first_rows, live.forward) if is_costly else live.forward
+        with torch.no_grad():
+            with replaced(live, "forward", forward):
+                calls, scores, labels = self._run(index, batch, {usage.path: live})
+            if is_costly and len(calls) > 1:
+                calls, scores, labels = self._run(index, batch, {usage.path: live})
+        for call in calls:
+            if len(calls) == 1 or same_values(call.results[usage.entry][0], scores):
+                return usage.inputs_of(call).map(lambda x: x.detach().to(labels.y.device)), labels
+        raise DerandError("The scores of every batch must come from one network. Choose inside forward().")
+
+    def _learn(self, index: int, batch: Any) -> Usage:
         with torch.enable_grad():
             calls, scores, labels = self._run(index, batch, dict(self.module.named_modules()))
         with torch.no_grad():
             self._run(index, batch, {})  # a module that still holds part of a graph cannot be copied
-        self.network = Network(self.module, calls, scores, labels.y)
-        inputs = self._inputs([call for call in calls if call.path == self.network.path], scores)
-        check_raw(lambda: self.network.scores(inputs[:64]), output_of(self.problem, self.network.width))
-        return inputs.map(Tensor.detach), labels
-
-    def _record(self, index: int, batch: Any) -> Batch:
-        with torch.no_grad():
-            calls, scores, labels = self._run(index, batch, {self.network.path: self.network.live})
-        return self._inputs(calls, scores), labels
-
-    def _inputs(self, calls: list[Call], scores: Tensor) -> Inputs:
-        for call in calls:
-            if len(calls) == 1 or same_values(call.results[self.network.entry][0], scores):
-                return self.network.inputs_of(call)
-        raise DerandError("The scores of every batch must come from one network. Choose inside forward().")
+        network = self.network = Network(self.module, calls, scores, labels.y)
+        self.batch_rows = len(labels)
+        call = next(call for call in calls if call.path == network.usage.path)
+        probe = network.usage.inputs_of(call)[:64][network.probe_rows]
+        check_raw(lambda: network.scores(probe), output_of(self.problem, network.width))
+        return replace(network.usage, batch=form_of(batch))
 
     def _run(
         self, index: int, batch: Any, watched: Mapping[str, nn.Module]
@@ -84,7 +103,9 @@ class Recorder:
         with (
             replaced(self.module, "log", lambda *args, **kwargs: None),
             _stopping_at(self.problem),
+            _rounding_late(self.trainer, self.module),
             watching(watched) as calls,
+            torch.compiler.set_stance("force_eager"),
             self.trainer.precision_plugin.train_step_context(),
         ):
             try:
@@ -96,12 +117,40 @@ class Recorder:
 
 
 def on_device(trainer: L.Trainer, batch: Any) -> Any:
-    """A batch as `training_step` gets it."""
+    """A batch as `training_step` gets it, but not rounded to half precision."""
     hooks = getattr(trainer, "datamodule", None)
     if hooks is None or not is_overridden("on_before_batch_transfer", hooks):
         hooks = trainer.lightning_module
-    batch = hooks.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    if not isinstance(trainer.precision_plugin, HalfPrecision):
+        batch = trainer.precision_plugin.convert_input(batch)
+    batch = hooks.on_before_batch_transfer(batch, 0)
     return trainer.strategy.batch_to_device(batch, trainer.lightning_module.device)
+
+
+def _on_first_rows(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    inputs = Inputs(args, kwargs)
+    rows = max(len(tensor) for tensor in inputs.tensors())
+    few = inputs[:2]  # one row would lose its axis to a squeeze()
+
+    def repeated(result: Tensor) -> Tensor:
+        is_by_row = result.shape[:1] == (min(2, rows),)
+        return result[torch.zeros(rows, dtype=torch.long, device=result.device)] if is_by_row else result
+
+    return tree_map_only(Tensor, repeated, forward(*few.args, **few.kwargs))
+
+
+@contextmanager
+def _rounding_late(trainer: L.Trainer, module: nn.Module) -> Iterator[None]:
+    """Modules in half precision round their own inputs, so that the real ones are recorded."""
+
+    def rounding(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = trainer.precision_plugin.convert_input((args, kwargs))
+        return forward(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for part in module.modules() if isinstance(trainer.precision_plugin, HalfPrecision) else ():
+            stack.enter_context(replaced(part, "forward", partial(rounding, part.forward)))
+        yield
 
 
 @contextmanager

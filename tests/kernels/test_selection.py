@@ -5,13 +5,12 @@ import torch
 from torch import nn
 
 import derand_torch as dr
-from derand_torch.kernels.deterministic import class_at, whole_weights
+from derand_torch.kernels.deterministic import ByMember, ByProbability, class_at, whole_weights
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.output import Output
 from derand_torch.rates.labels import Labels
-from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.clustering import Space
 
@@ -31,7 +30,8 @@ def test_every_row_is_unbiased_over_seeds(strategy, output):
 
     members = Members.of(networks, output, inputs)
     family = strategy.family(Space(members.grid, Rows([inputs], Labels(torch.zeros(len(x))))))
-    module, random = strategy.module(Ensemble(members, WEIGHTS)), torch.Generator().manual_seed(0)
+    module = ByProbability if strategy.by_probability(members) else ByMember
+    random = torch.Generator().manual_seed(0)
     decisions = torch.stack(
         [module(members, whole_weights(WEIGHTS), family(random))(x) for _ in range(DRAWS)]
     )

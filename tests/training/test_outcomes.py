@@ -100,7 +100,7 @@ def test_a_hundred_groups():
 
 
 def test_a_group_without_positives_is_named_with_its_rate():
-    with pytest.raises(dr.DerandError, match=r"tpr\(group='Male'\) is undefined.*no positive rows"):
+    with pytest.warns(dr.DerandWarning, match=r"tpr\(group='Male'\) is undefined.*no positive rows"):
         _fit(dr.equalized_odds(), batch=(X, Y * (1 - GROUP), GROUP), levels={"group": ["Female", "Male"]})
 
 

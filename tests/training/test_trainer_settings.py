@@ -39,7 +39,8 @@ def test_csv_logger(tmp_path):
     logger = CSVLogger(tmp_path)
     lagrangian, _ = train(Scorer(), logger=logger)
     with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
-        assert [{k: float(v) for k, v in row.items()} for row in csv.DictReader(file)] == lagrangian.history
+        *snapshots, _ = ({k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file))
+    assert snapshots == lagrangian.history
     assert set(lagrangian.history[0]) == {"step", "snapshot/objective", "snapshot/violation", "multiplier/0"}
 
 

@@ -1,0 +1,89 @@
+"""Shows the deterministic models to the user's Trainer: its loggers, its evaluations and `predict`."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.loggers import MLFlowLogger
+from torch import Tensor
+
+from derand_torch.fitting.usage import Usage, form_of
+from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.problem import Problem
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.rows import Batch, Rows, count_members, count_model
+from derand_torch.training.metrics import ObjectiveAndViolation
+from derand_torch.training.recording import Recorder
+
+Models = Mapping[str, Deterministic]
+
+
+def figures_in_memory(
+    ensemble: Ensemble, models: Models, compiled: CompiledProblem, splits: Mapping[str, Rows]
+) -> dict[str, float]:
+    """Named as the application names them, such as `varbin/train/objective`."""
+    metrics: dict[str, float] = {}
+    for split, rows in splits.items():
+        tables = {"stochastic": ensemble.expected(count_members(ensemble.members, compiled, rows))}
+        tables |= {name: count_model(model, compiled, rows) for name, model in models.items()}
+        for name, table in tables.items():
+            figures = compiled.figures(compiled.terms(table))
+            metrics |= _named(name, split, figures.objective, figures.violation)
+    return metrics
+
+
+def figures_of_batches(
+    models: Models, problem: Problem, batches: Iterable[Batch], split: str
+) -> dict[str, float]:
+    """Over all processes' batches. A costly network that several models share sees each row once."""
+    metrics = {name: ObjectiveAndViolation(problem) for name in models}
+    for inputs, labels in batches:
+        weight = {} if labels.weight is None else {"sample_weight": labels.weight}
+        for name, model in models.items():
+            inputs = model.to(labels.y.device).members.scored(inputs)
+            decisions = model.decisions(inputs, labels.key)
+            output = model.members.output
+            scores = output.indicators(decisions) if output.kind == "multiclass" else decisions
+            metrics[name].update(scores, labels.y, labels.attributes, **weight)
+    named = (_named(name, split, *metric.compute().tolist()) for name, metric in metrics.items())
+    return {key: value for own in named for key, value in own.items()}
+
+
+def log_artifacts(logger: MLFlowLogger, models: Models, problem: Problem) -> None:
+    """Each as `models/NAME`, which `dr.load` opens."""
+    from derand_torch.saving.save_load import save
+
+    for name, model in models.items():
+        with TemporaryDirectory() as scratch:
+            save(model, Path(scratch, name), problem=problem, strategy=name)
+            logger.experiment.log_artifacts(logger.run_id, scratch, "models")
+
+
+class Predictor(L.LightningModule):
+    """Gives a deterministic model's decisions to `trainer.predict`.
+
+    A batch that is laid out like those of training is read as `training_step` reads it. Any other holds
+    the model's arguments: a tensor, a list of them, or a dict.
+    """
+
+    def __init__(self, model: Deterministic, trained: L.LightningModule | None, usage: Usage | None) -> None:
+        super().__init__()
+        self.model = model
+        self.trained = trained
+        self.usage = usage
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        model = self.model
+        if self.trained is not None and self.usage is not None and form_of(batch) == self.usage.batch:
+            inputs, labels = Recorder(self.trainer, self.trained, self.usage).record(batch_idx, batch)
+            return model.decisions(inputs, labels.key)
+        if isinstance(batch, Mapping):
+            return model(**batch)
+        return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
+def _named(method: str, split: str, objective: float, violation: float) -> dict[str, float]:
+    return {f"{method}/{split}/objective": objective, f"{method}/{split}/violation": violation}
