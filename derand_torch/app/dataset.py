@@ -2,11 +2,14 @@
 
 from dataclasses import fields, replace
 
+import pandas as pd
+
+from derand_torch.app.own import call_own
 from derand_torch.app.settings import Config
 from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source
 from derand_torch.encoding.prepare import Dataset, prepare
-from derand_torch.encoding.source import as_names, table_source
+from derand_torch.encoding.source import Source, as_names, table_source
 from derand_torch.encoding.splitting import SHARES
 from derand_torch.errors import DerandError
 from derand_torch.tables.options import ReadOptions
@@ -16,11 +19,8 @@ def build_dataset(config: Config, task: Task) -> Dataset:
     node = config["dataset"]
     if not (isinstance(config["seed"], int) and 0 <= config["seed"] < 2**32):
         raise DerandError(f"seed must be a whole number from 0 to 2³² − 1, not {config['seed']!r}.")
-    if node["name"] == "table":
-        reading = ReadOptions(**{field.name: node[field.name] for field in fields(ReadOptions)})
-        source = table_source(
-            node["path"], node["target"], node["positive"], node["groups"], node["drop"], reading
-        )
+    if node["name"] == "table" or "_target_" in node:
+        source = _own_source(config) if "_target_" in node else _file_source(node)
         source = replace(
             source,
             types=_types(node.get("types") or {}),
@@ -61,6 +61,30 @@ def build_dataset(config: Config, task: Task) -> Dataset:
             "task.objective='squared_error()'. For classes set dataset.kind=multiclass."
         )
     return dataset
+
+
+def _file_source(node: Config) -> Source:
+    reading = ReadOptions(**{field.name: node[field.name] for field in fields(ReadOptions)})
+    return table_source(node["path"], node["target"], node["positive"], node["groups"], node["drop"], reading)
+
+
+def _own_source(config: Config) -> Source:
+    """The DataFrame that the user's function returns, whose columns get their roles as a file's do."""
+    node = config["dataset"]
+    if node.get("target") is None:
+        raise DerandError("A table needs a target. Set dataset.target=...")
+    frame = call_own(config, "dataset")
+    if not isinstance(frame, pd.DataFrame):
+        raise DerandError(f"dataset._target_ must return a pandas DataFrame, not a {type(frame).__name__}.")
+    frame = frame.rename(columns=str).reset_index(drop=True)
+    return Source(
+        node["_target_"].rpartition(".")[2],
+        lambda: [frame.copy()],
+        str(node["target"]),
+        node.get("positive"),
+        as_names(node["groups"]),
+        as_names(node.get("drop")),
+    )
 
 
 def _types(types: object) -> dict[str, str]:

@@ -1,23 +1,27 @@
 """One run from its config: data, training, strategies, evidence."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from derand_torch.app import run_folder
 from derand_torch.app.console import say, show_dataset, show_outcome
 from derand_torch.app.outcome import Outcome, outcome_of
+from derand_torch.app.own import find_in_working_folder, has_own
 from derand_torch.app.run_files import config_text, planned_files, write_files
 from derand_torch.app.settings import OUTPUTS, Config, build_strategies, leads
 from derand_torch.app.setup import Setup
 from derand_torch.app.tracking import Run
 from derand_torch.app.tracking_uri import tracking_uri
 from derand_torch.app.training import Fitted, fit
+from derand_torch.app.tuning import figure_of
 from derand_torch.atomic import scratch_in
 from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.strategies.base import check_name
 
 _FAILURES: dict[str, Callable[[Outcome], bool]] = {
     "unmet": lambda outcome: bool(outcome.unmet(outcome.chosen)),
@@ -32,12 +36,24 @@ class Place:
 
     sweep: str | None = None
     number: int | None = None
+    is_tuning: bool = False  # whether the sweeper chooses by the jobs' figures
 
 
-def run_once(config: Config, place: Place) -> list[str]:
-    """Returns those reasons of `fail_on` that apply to the run."""
+@dataclass(frozen=True)
+class Ending:
+    flagged: list[str] = field(default_factory=list)  # the reasons of `fail_on` that apply
+    figure: float = math.inf  # for a tuning sweeper
+
+
+def run_once(config: Config, place: Place) -> Ending:
     fail_on = _fail_on(config)
+    if any(has_own(config, group) for group in ("model", "dataset", "strategy")):
+        find_in_working_folder()
+    if has_own(config, "model"):
+        config = config | {"cache": False}  # the cache cannot tell when the user's code has changed
     strategies = build_strategies(config)
+    for own_name in strategies:
+        check_name(own_name)
     strategy = next(iter(strategies)) if len(strategies) == 1 else "all"
     out = None if config["out"] is None else Path(str(config["out"])).expanduser()
     if out is not None and place.sweep:
@@ -46,13 +62,17 @@ def run_once(config: Config, place: Place) -> list[str]:
         run_folder.check(out, planned_files(strategies), config_text(config), config["overwrite"])
     with _collecting_warnings() as notes:
         setup = Setup.of(config)
+        if place.is_tuning and "val" not in setup.rows:
+            raise DerandError("Tuning chooses on validation rows, and this run has none. See dataset.split.")
         if not leads():
             fit(setup, strategies)
-            return []
+            return Ending()
         dataset = setup.dataset
         task = setup.task
         dataset.notes += notes()
-        show_dataset(dataset, with_columns=config["dataset"]["name"] == "table")
+        show_dataset(
+            dataset, with_columns=config["dataset"]["name"] == "table" or "_target_" in config["dataset"]
+        )
         name = re.sub(r"[^\w.-]+", "_", f"{strategy}-seed{config['seed']}-{dataset.name[:60]}-{task.name}")
         tags = {"dataset": dataset.name, "task": task.name, "strategy": strategy, "seed": str(config["seed"])}
         tags |= {"sweep": place.sweep} if place.sweep else {}
@@ -65,7 +85,7 @@ def run_once(config: Config, place: Place) -> list[str]:
             outcome = outcome_of(setup, name, fitted, notes())
             deliver(outcome, fitted, out, run)
     say(f"MLflow: run {name} ({run.id}) in {tracking_uri(shown=True)}; open it with `derand ui`\n")
-    return [reason for reason in fail_on if _FAILURES[reason](outcome)]
+    return Ending([reason for reason in fail_on if _FAILURES[reason](outcome)], figure_of(outcome))
 
 
 def deliver(outcome: Outcome, fitted: Fitted, out: Path | None, run: Run) -> None:

@@ -31,6 +31,7 @@ def members_of(
 ) -> Members:
     """The members take the networks over, which have the tensors named `frozen` in common."""
     inputs = rows.widest()
+    networks = [network.to(rows.labels.y.device) for network in networks]
     if are_linear(networks):
         return Members.of(networks, output, inputs, source, offsets)
     latest = [network for network in networks if not isinstance(network, Zero)][-1].eval()

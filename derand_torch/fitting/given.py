@@ -24,7 +24,7 @@ def given_ensemble(
 ) -> Ensemble:
     weights = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
     used = weights.nonzero()[:, 0]
-    copies = [uncompiled_copy(networks[index]).to(rows.labels.y.device) for index in used.tolist()]
+    copies = [uncompiled_copy(networks[index]) for index in used.tolist()]
     members = members_of(copies, frozen_in_all(copies), Usage(), output, rows)
     return Ensemble(members, weights[used] / weights.sum())
 

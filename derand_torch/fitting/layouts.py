@@ -64,9 +64,9 @@ def _paddings(tensors: Tensors, scores: Scores) -> Iterator[Padding]:
     for length in sorted({each.shape[1] for each in tensors.values() if each.ndim > 1} - {1}):
         alike = {place: each for place, each in tensors.items() if each.shape[1:2] == (length,)}
         whole = {place: each for place, each in alike.items() if _is_binary(each) or _may_be_tokens(each)}
-        found = _Trial(tensors, alike, scores).paddings()
-        if not found and len(whole) < len(alike):  # features may be as many as the tokens by chance
-            found = _Trial(tensors, whole, scores).paddings()
+        found = _Trial(tensors, whole, scores).paddings()  # first, as features may be as many by chance
+        if not found and len(whole) < len(alike):
+            found = _Trial(tensors, alike, scores).paddings()
         yield from found
 
 

@@ -37,6 +37,7 @@ class Problem:
         maximize: The objective's direction, where its rates do not make that plain.
         levels: Names for the numbered values of columns, such as `{"group": ["Female", "Male"]}`.
             The entry "label" names the classes.
+        subject_to: Further constraints as text, for a YAML file, which passes everything by keyword.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class Problem:
         objective: Rate | str | None = None,
         maximize: bool | None = None,
         levels: Mapping[str, Sequence[Any]] | None = None,
+        subject_to: str | Sequence[str] = (),
     ) -> None:
-        self.constraints = list(islice(_flatten(constraints), MAX_CONSTRAINTS + 1))
+        self.constraints = list(islice(_flatten([constraints, subject_to]), MAX_CONSTRAINTS + 1))
         if len(self.constraints) > MAX_CONSTRAINTS:
             raise DerandError(
                 f"A problem may have {MAX_CONSTRAINTS:,} constraints. One gap() covers all groups."

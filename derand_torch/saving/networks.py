@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
+from derand_torch.kernels.network_bank import NetworkBank
 from derand_torch.kernels.uncompiled import uncompiled_copy, uncompiled_name
 
 
@@ -34,6 +35,12 @@ def templates_in(network: nn.Module | None, path: str) -> list[nn.Module]:
         raise DerandError(f"network must be an instance of your module, such as Net(), not {network!r}.")
     parts = network.named_modules(remove_duplicate=False)
     return [part for name, part in parts if uncompiled_name(name) == uncompiled_name(path)] + [network]
+
+
+def needs_own_code(model: nn.Module) -> bool:
+    """Whether it will load only with `network=`."""
+    banks = [part for part in model.modules() if isinstance(part, NetworkBank)]
+    return not all(_is_plain(part) for bank in banks for each in bank.trained() for part in each.modules())
 
 
 def _is_plain(layer: nn.Module) -> bool:

@@ -95,6 +95,8 @@ def check_name(name: Any) -> None:
     """It becomes a folder, and the start of metrics' names."""
     if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name) and name.strip(".")):
         raise DerandError(f"A strategy's name may hold letters, digits, _ . and -, so it cannot be {name!r}.")
+    if name in ("stochastic", "unconstrained"):
+        raise DerandError(f"Results list the {name} model under that name. Give the strategy another.")
 
 
 def generator(seed: int, purpose: str) -> torch.Generator:

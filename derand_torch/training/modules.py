@@ -56,7 +56,7 @@ class WhitenedLinear(nn.Module):
         return layer
 
 
-class _Scorer(L.LightningModule):
+class Scorer(L.LightningModule):
     """Trained by Adam, with a penalty of `l2`/2 · |weights|² on the mean loss.
 
     With `agile`, Adam has a short memory, because the loss changes whenever the multipliers move, and its
@@ -92,7 +92,7 @@ class _Scorer(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
 
 
-class Linear(_Scorer):
+class Linear(Scorer):
     """A linear model. `x` holds the training rows, which set the whitening and the default `l2`."""
 
     def __init__(
@@ -109,7 +109,7 @@ class Linear(_Scorer):
         super().__init__(network, problem, lr, 1 / len(x) if l2 is None else l2, agile)
 
 
-class MLP(_Scorer):
+class MLP(Scorer):
     """A network of ReLU layers. `x` holds the training rows, which set its width and the default `l2`."""
 
     def __init__(

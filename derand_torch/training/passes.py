@@ -31,14 +31,14 @@ def training_pass(trainer: L.Trainer) -> Iterable[Any]:
             limits.append(trainer.limit_train_batches)
         if trainer.max_steps > 0 and not hasattr(loader, "one_pass"):
             limits.append(trainer.max_steps * trainer.accumulate_grad_batches)
-    return islice(_one_pass(loader, trainer), min(limits, default=None))
+    yield from islice(_one_pass(loader, trainer), min(limits, default=None))
 
 
 def validation_pass(trainer: L.Trainer) -> Iterable[Any]:
     """A stream is read only as far as validation reads it."""
     loader = validation_loader(trainer)
     is_limited = _is_stream(loader) and isinstance(trainer.limit_val_batches, int)
-    return islice(_one_pass(loader, trainer), (is_limited and int(trainer.limit_val_batches)) or None)
+    yield from islice(_one_pass(loader, trainer), (is_limited and int(trainer.limit_val_batches)) or None)
 
 
 def validation_loader(trainer: L.Trainer) -> Any:

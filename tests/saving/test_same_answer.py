@@ -132,6 +132,15 @@ def test_graphs_decide_alike(build, x, tmp_path, strategy, kind, bank):
     assert os.fsencode(dr.__path__[0]) not in (tmp_path / "model.onnx").read_bytes()
 
 
+def test_onnx_runtime_runs_layers_that_it_lacks_in_float64(x, tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Unflatten(1, (1, 5)), nn.Conv1d(1, 2, 2), nn.GELU(), nn.Flatten(), nn.Linear(8, 1, bias=False)
+    model = dr.Derandomize(dr.Threshold()).fit([nn.Sequential(*layers)], [1], x)["threshold"]
+    export_onnx(Model(model), tmp_path / "model.onnx")
+    assert 0 < model(x).sum() < len(x)
+    assert torch.equal(onnx_graph(tmp_path / "model.onnx")(x), model(x))
+
+
 def test_graphs_take_the_key(build, x, tmp_path):
     model, key = build(dr.Hashing(), keyed=True), torch.arange(len(x)) * 2**50
     assert not torch.equal(model(x, key=key), model(x, key=key + 1))

@@ -46,12 +46,15 @@ def test_csv_logger(tmp_path):
 
 def test_mlflow_logger(tmp_path):
     logger = MLFlowLogger(tracking_uri=f"sqlite:///{tmp_path}/mlflow.db", artifact_location=str(tmp_path))
-    lagrangian, _ = train(Scorer(), logger=logger, max_epochs=3)
+    lagrangian, post = train(Scorer(), logger=logger, max_epochs=3)
     curve = logger.experiment.get_metric_history(logger.run_id, "snapshot/violation")
     assert [(m.step, m.value) for m in curve] == [
         (h["step"], h["snapshot/violation"]) for h in lagrangian.history
     ]
     assert logger.experiment.get_run(logger.run_id).info.status == "FINISHED"
+    model = dr.load(logger.experiment.download_artifacts(logger.run_id, "models/varbin", str(tmp_path)))
+    assert torch.equal(model(X), post.models["varbin"](X))
+    assert str(model.problem) == str(Scorer().problem)
 
 
 def _run(callbacks, seed=0, **settings):
