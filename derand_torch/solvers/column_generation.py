@@ -10,13 +10,16 @@ from derand_torch.rates import surrogates
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants
+from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants, measure
 from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import Mixture, mix
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
 _NEAR = 0.15  # multipliers within this share of the duals have reached them
 _PLAIN_SHARE = 0.2  # of the usual loss, since the expected cost has no gradient on confident mistakes
+_SHIFTS = 16  # steps of the multipliers on one snapshot's scores
+_KEPT_SHIFTS = 3
+_FIRST_STRIDE = 0.5
 
 
 def rounds(compiled: CompiledProblem) -> int:
@@ -38,6 +41,10 @@ class ColumnGeneration(Solver):
         # Searches run on the CPU, where a weighted count is the same every time.
         self._cpu_labels = labels.map(Tensor.cpu)
         self._cell = compiled.cells(labels).cpu()
+        self._weighs_classes = _weighs_classes(compiled, self.row_counts)
+        # About the multiplier at which a constraint on the smallest class doubles that class's weight.
+        rows = self.row_counts[:, ROWS]
+        self._least_weights = rows[rows > 0].min() / rows.sum()
         self._set_costs()
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
@@ -54,7 +61,7 @@ class ColumnGeneration(Solver):
         output = self.compiled.output
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
-        elif output.kind == "multiclass" and len(self.compiled.limits):
+        elif output.kind == "multiclass" and len(self.compiled.limits) and not self._weighs_classes:
             # Costs flatten log loss's target, and unlike two classes there is no threshold search to mend it.
             surrogate = surrogates.expected_cost(scores, costs)
             if own_loss is None:
@@ -74,6 +81,8 @@ class ColumnGeneration(Solver):
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
             table = torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
             snapshots.add(step, -torch.stack(edges)[None], compiled.terms(table)[None])
+        elif self._weighs_classes:
+            self._shift_classes(step, scores, snapshots)
         if len(self.multipliers) > 1:
             mixture = mix(snapshots.terms, compiled.goal, compiled.limits, penalty=PENALTY)
             if self._is_stalled(mixture, snapshots.source == step):
@@ -81,6 +90,33 @@ class ColumnGeneration(Solver):
             else:
                 self.multipliers = self.multipliers.lerp(mixture.multipliers, self.step_size)
             self._set_costs()
+
+    def _shift_classes(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
+        """Offer the network with offsets too, as a binary one is offered with its best threshold.
+
+        Weighing a class more raises its logit by the weight's log. So the multipliers can go on moving on
+        these scores, without waiting for the network. Each step shrinks when its constraint changes sides.
+        """
+        compiled = self.compiled
+        goal = len(compiled.goal)
+        trained_for = self._log_weights(self.multipliers)
+        multipliers = self.multipliers.clone()
+        stride = torch.full_like(multipliers[goal:], _FIRST_STRIDE)
+        earlier = torch.zeros_like(stride)
+        terms = snapshots.terms[-1:]
+        for round_ in range(_SHIFTS):
+            side = compiled.limits(terms[0]).sign()
+            stride *= torch.where(side * earlier < 0, 0.5, 1.0)
+            earlier = side
+            moved = (multipliers[goal:] + self._least_weights) * (side * stride).exp() - self._least_weights
+            multipliers[goal:] = moved.clamp(0, PENALTY)
+            offsets = (self._log_weights(multipliers) - trained_for)[None]
+            terms = measure(compiled, scores, offsets, self.labels)
+            if round_ >= _SHIFTS - _KEPT_SHIFTS:
+                snapshots.add(step, offsets, terms)
+
+    def _log_weights(self, multipliers: Tensor) -> Tensor:
+        return _class_weights(self.compiled, multipliers, self.row_counts).clamp(min=1e-9).log()
 
     def _is_stalled(self, mixture: Mixture, newest: Tensor) -> bool:
         """Whether the multipliers have reached the duals, yet gave nothing that a feasible mixture uses.
@@ -111,6 +147,30 @@ class ColumnGeneration(Solver):
         if self.compiled.output.kind == "multiclass":
             costs = costs - costs.amax(1, keepdim=True)
         return costs, (costs.abs().sum(1) @ rows / rows.sum()).item()
+
+
+def _weighs_classes(compiled: CompiledProblem, row_counts: Tensor) -> bool:
+    """Whether the constraints only make a right answer worth more, as floors on the classes' recalls do.
+
+    Log loss with class weights is then exactly the Lagrangian's surrogate.
+    """
+    if compiled.output.kind != "multiclass" or not len(compiled.limits):
+        return False
+    right = torch.nn.functional.one_hot(compiled.cells.y, compiled.output.width).bool()
+    only_goal = (torch.arange(len(compiled.goal) + len(compiled.limits)) < len(compiled.goal)).double()
+    for multipliers in (only_goal, (1 - only_goal) * torch.arange(len(only_goal))):
+        costs = price(compiled, multipliers, row_counts)
+        if ((costs.amax(1, keepdim=True) - costs)[~right] > 1e-9).any():
+            return False
+    return True
+
+
+def _class_weights(compiled: CompiledProblem, multipliers: Tensor, row_counts: Tensor) -> Tensor:
+    """What the right answer saves on an average row of each class."""
+    costs = price(compiled, multipliers, row_counts)
+    rows = row_counts[:, ROWS]
+    saved = rows @ (costs.amax(1, keepdim=True) - costs)
+    return saved / compiled.cells.y.bincount(rows).clamp(min=1e-300)
 
 
 def price(compiled: CompiledProblem, multipliers: Tensor, row_counts: Tensor) -> Tensor:

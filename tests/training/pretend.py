@@ -15,7 +15,7 @@ _MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "backward",
 
 
 class Pretend(TorchFunctionMode):
-    """Like CUDA in deterministic mode, but that `index_add_` sums in any order. Or like MPS, without float64."""
+    """Like CUDA, whose sums come in any order or are refused. Without `float64`, like Apple's MPS."""
 
     def __init__(self, float64):
         super().__init__()

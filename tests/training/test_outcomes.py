@@ -141,3 +141,22 @@ def test_churn_against_earlier_decisions():
     p = chance(_fit("churn('old') <= 0.1", batch=(X, Y, {"old": old})).ensemble, X)
     assert (p - old).abs().mean() <= 0.1 + 1e-7
     assert (p - Y).abs().mean() < (old != Y).float().mean() - 0.03
+
+
+def test_floors_on_many_classes_recalls_do_as_well_as_class_weights():
+    classes = 20
+    y = torch.multinomial(1 / torch.arange(1.0, classes + 1), 3000, replacement=True)
+    x = 0.55 * torch.randn(classes, 16)[y] + torch.randn(3000, 16)
+    weighted = torch.nn.Linear(16, classes)
+    optimizer = torch.optim.Adam(weighted.parameters(), 0.1)
+    for _ in range(90):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(weighted(x), y, weight=1 / y.bincount()).backward()
+        optimizer.step()
+    is_right = (weighted(x).argmax(1) == y).float()
+    floor = (y.bincount(is_right) / y.bincount()).min().item()
+    problem = dr.Problem(dr.recall(label=label) >= floor for label in range(classes))
+    lagrangian, _ = fit(dr.Linear(problem, x, classes), (x, y, None), lagrangian=dr.Lagrangian(every=9))
+    right = (votes(lagrangian.ensemble, x) == y[:, None]).double() @ lagrangian.ensemble.weights
+    assert (y.bincount(right) / y.bincount()).min() >= floor - 1e-7
+    assert right.mean() >= is_right.mean()

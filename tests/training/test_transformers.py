@@ -56,7 +56,7 @@ class Classifier(L.LightningModule):
     def __init__(self, frozen=False):
         super().__init__()
         self.net = bert(frozen)
-        self.problem = dr.Problem(dr.demographic_parity(0.01))
+        self.problem = dr.Problem(dr.demographic_parity(0.01), dr.positive_rate() >= 0.703)
 
     def forward(self, **inputs):
         return self.net(**inputs)
