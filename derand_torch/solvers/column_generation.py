@@ -61,7 +61,7 @@ class ColumnGeneration(Solver):
         output = self.compiled.output
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
-        elif output.kind == "multiclass" and len(self.compiled.limits) and not self._weighs_classes:
+        elif output.classes > 2 and len(self.compiled.limits) and not self._weighs_classes:
             # Costs flatten log loss's target, and unlike two classes there is no threshold search to mend it.
             surrogate = surrogates.expected_cost(scores, costs)
             if own_loss is None:
@@ -81,6 +81,8 @@ class ColumnGeneration(Solver):
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
             table = torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
             snapshots.add(step, -torch.stack(edges)[None], compiled.terms(table)[None])
+        elif compiled.output.classes == 2 and len(compiled.limits):
+            self._cut_two_logits(step, scores.cpu(), snapshots)
         elif self._weighs_classes:
             self._shift_classes(step, scores, snapshots)
         if len(self.multipliers) > 1:
@@ -90,6 +92,15 @@ class ColumnGeneration(Solver):
             else:
                 self.multipliers = self.multipliers.lerp(mixture.multipliers, self.step_size)
             self._set_costs()
+
+    def _cut_two_logits(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
+        """Their difference is one score, and gets its best threshold as that does."""
+        compiled = self.compiled
+        costs = price(compiled, self.multipliers, self.row_counts)
+        cuts = Cuts(scores.diff()[:, 0], self._cell, compiled.cells.count, self._cpu_labels.weight)
+        edge, _ = cuts.cheapest(costs.diff()[:, 0])
+        offsets = torch.stack([torch.zeros_like(edge), -edge])[None]
+        snapshots.add(step, offsets, measure(compiled, scores, offsets, self._cpu_labels))
 
     def _shift_classes(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         """Offer the network with offsets too, as a binary one is offered with its best threshold.
@@ -154,7 +165,7 @@ def _weighs_classes(compiled: CompiledProblem, row_counts: Tensor) -> bool:
 
     Log loss with class weights is then exactly the Lagrangian's surrogate.
     """
-    if compiled.output.kind != "multiclass" or not len(compiled.limits):
+    if compiled.output.classes <= 2 or not len(compiled.limits):
         return False
     right = torch.nn.functional.one_hot(compiled.cells.y, compiled.output.width).bool()
     only_goal = (torch.arange(len(compiled.goal) + len(compiled.limits)) < len(compiled.goal)).double()

@@ -26,7 +26,7 @@ from derand_torch.strategies.varbin import VarBin
 from derand_torch.training import checkpointed, shipping
 from derand_torch.training.lagrangian import Lagrangian, outcome_of, splits_of, usage_of
 from derand_torch.training.passes import evaluation_passes
-from derand_torch.training.recording import Recorder, find_problem
+from derand_torch.training.recording import Recorder
 
 
 class Derandomize(L.Callback):
@@ -146,9 +146,9 @@ class Derandomize(L.Callback):
             passes = evaluation_passes(trainer)
             for index, batches in enumerate(passes):
                 rows = recorder.batches(batches)
-                metrics = shipping.figures_of_batches(self.models, find_problem(module), rows, split)
-                suffix = f"/dataloader_idx_{index}" if len(passes) > 1 else ""
-                module.log_dict({name + suffix: value for name, value in metrics.items()}, sync_dist=True)
+                name = f"{split}_{index}" if len(passes) > 1 else split
+                metrics = shipping.figures_of_batches(self.models, recorder.problem, rows, name)
+                module.log_dict(metrics, sync_dist=True)
 
     def fit(
         self,

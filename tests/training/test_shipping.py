@@ -46,9 +46,9 @@ def figures(model, x, y, group):
     return [(model(x) != y).double().mean().item(), spread(model(x), group) - SLACK]
 
 
-def logged(metrics, prefix, suffix=""):
+def logged(metrics, prefix):
     return pytest.approx(
-        [float(metrics[f"{prefix}/{name}{suffix}"]) for name in ("objective", "violation")], abs=1e-6
+        [float(metrics[f"{prefix}/{name}"]) for name in ("objective", "violation")], abs=1e-6
     )
 
 
@@ -75,7 +75,7 @@ def test_validate_and_test_measure_them(fitted):
     (metrics,) = runner.validate(module, loader(*NEW, batch_size=70), verbose=False)
     assert figures(post.models["varbin"], *NEW) == logged(metrics, "varbin/val")
     metrics = runner.test(module, [loader(), loader(*NEW)], verbose=False)[1]
-    assert figures(post.models["hashing"], *NEW) == logged(metrics, "hashing/test", "/dataloader_idx_1")
+    assert figures(post.models["hashing"], *NEW) == logged(metrics, "hashing/test_1")
 
 
 def test_batches_of_another_layout_cost_only_a_warning(fitted):
