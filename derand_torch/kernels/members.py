@@ -110,6 +110,8 @@ class Members(SavedModule, tag="members"):
         return arguments if self.layout is None else self.layout.identity(arguments)
 
     def _as_in_training(self, inputs: Inputs) -> Inputs:
+        if self.reads is None and len(inputs.args) == 1 and isinstance(inputs.args[0], Mapping):
+            inputs = replace(inputs, args=(), kwargs={**inputs.args[0], **inputs.kwargs})  # a tokenizer's
         if self.layout is not None and self.reads is None:
             inputs = self.layout.bound(inputs)
         if not inputs.args and (self.row or self.reads):

@@ -2,17 +2,18 @@
 
 import os
 from collections import Counter
+from pathlib import Path
 
 import lightning as L
 import pytest
 import safetensors.torch
 import torch
-from helpers import trainer
+from helpers import run_examples, trainer
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from training.users import GROUP, Net, Scorer, X, Y, chance, loader, train
-from transformers import BertConfig, BertForSequenceClassification
+from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
 
 import derand_torch as dr
 from derand_torch.fitting import network, rescoring
@@ -93,7 +94,7 @@ def test_one_answer_however_a_text_is_padded_or_passed(fitted, name):
     calls = [
         model.explain(batch["input_ids"], batch["attention_mask"]),
         model.explain(batch["input_ids"], attention_mask=batch["attention_mask"].bool(), labels=Y[:60]),
-        model.explain(**tokens(rows, length=30)),
+        model.explain(tokens(rows, length=30)),
         model.explain(**tokens(rows, length=12, left=True)),
     ]
     for found in calls:
@@ -133,6 +134,19 @@ def test_onnx_runtime_runs_it(fitted, tmp_path):
     )
     ids, mask, _ = tokens(range(50), length=20).values()
     assert torch.equal(onnx_graph(tmp_path / "model.onnx")(ids, mask), model(ids, mask))
+
+
+def test_the_manuals_page_runs_on_a_tiny_bert(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = "[UNK] [PAD] [CLS] [SEP] [MASK] is kind helpful odd stupid waste he she man woman".split()  # noqa: SIM905
+    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained("tiny")
+    bert().save_pretrained("tiny")
+    page = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text(encoding="utf-8")
+    Path("page.md").write_text(
+        page.replace("sentence-transformers/all-MiniLM-L6-v2", "tiny"), encoding="utf-8"
+    )
+    run_examples(Path("page.md"), None)
+    assert "tpr() >= 0.7" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("style", ["pad id", "inverted mask", "dict", "with features"])
