@@ -1,9 +1,7 @@
 """The Lightning module that a config's `model` describes."""
 
 import lightning as L
-from torch import nn
 
-from derand_torch.app.own import call_own
 from derand_torch.app.setup import Setup
 from derand_torch.encoding.features import Scalar
 from derand_torch.encoding.runs import one_hot_runs
@@ -11,8 +9,7 @@ from derand_torch.errors import DerandError, nearest
 from derand_torch.fitting.chances import ChanceModel
 from derand_torch.kernels.heads import ScoreColumn
 from derand_torch.rates.problem import Problem
-from derand_torch.training.modules import MLP, Linear, Scorer
-from derand_torch.training.recording import find_problem
+from derand_torch.training.modules import MLP, Linear
 from derand_torch.training.searching import Boosted, Thresholds
 
 _NETWORKS = {"linear": Linear, "mlp": MLP}
@@ -20,8 +17,6 @@ _NETWORKS = {"linear": Linear, "mlp": MLP}
 
 def build_module(setup: Setup, problem: Problem) -> L.LightningModule:
     settings = dict(setup.config["model"])
-    if "_target_" in settings:
-        return _own(setup, problem)
     name = settings.pop("name")
     if name == "thresholds":
         groups = setup.dataset.schema.group_features if settings["by_group"] else []
@@ -30,24 +25,6 @@ def build_module(setup: Setup, problem: Problem) -> L.LightningModule:
         return _boosted(setup, problem)
     x = setup.dataset.splits["train"].x
     return _NETWORKS[name](problem, x, setup.compiled.output.width, **settings)
-
-
-def _own(setup: Setup, problem: Problem) -> L.LightningModule:
-    """A Lightning module is trained as it says, and a plain network as `model=mlp` is."""
-    model = setup.config["model"]
-    x = setup.dataset.splits["train"].x
-    outputs = setup.compiled.output.width
-    module = call_own(setup.config, "model", problem=problem, x=x, features=x.shape[1], outputs=outputs)
-    if isinstance(module, L.LightningModule):
-        if find_problem(module) is not problem:
-            raise DerandError(
-                f"{model['_target_']} must take the task's `problem` as an argument, and use it."
-            )
-        return module
-    if not isinstance(module, nn.Module):
-        raise DerandError(f"model._target_ must give a torch module, not a {type(module).__name__}.")
-    l2 = 10 / len(x) if model.get("l2") is None else model["l2"]
-    return Scorer(module, problem, model.get("lr", 0.01), l2, model.get("agile", True))
 
 
 def _boosted(setup: Setup, problem: Problem) -> Boosted:
