@@ -2,6 +2,7 @@
 
 import lightning as L
 
+from derand_torch.app.own_module import own_module
 from derand_torch.app.setup import Setup
 from derand_torch.encoding.features import Scalar
 from derand_torch.encoding.runs import one_hot_runs
@@ -17,6 +18,8 @@ _NETWORKS = {"linear": Linear, "mlp": MLP}
 
 def build_module(setup: Setup, problem: Problem) -> L.LightningModule:
     settings = dict(setup.config["model"])
+    if "_target_" in settings:
+        return own_module(setup, problem)
     name = settings.pop("name")
     if name == "thresholds":
         groups = setup.dataset.schema.group_features if settings["by_group"] else []
