@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Subpackages are private and may change.
 """
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +21,7 @@ _EXPORTS = {
     "rates.problem": ["Problem"],
     "strategies.auto": ["Auto"],
     "strategies.balanced": ["Balanced"],
+    "strategies.base": ["Strategy"],
     "strategies.best_iterate": ["BestIterate"],
     "strategies.draw": ["Draw"],
     "strategies.hashing": ["Hashing"],
@@ -38,6 +40,9 @@ _EXPORTS = {
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = sorted(_MODULE_OF)
+
+if "torch" in sys.modules:  # a checkpoint that holds a Problem may be loaded before `Problem` is first used
+    import_module(f"{__name__}.rates.problem")
 
 
 def __getattr__(name: str) -> Any:

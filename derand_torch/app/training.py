@@ -75,7 +75,9 @@ def _train(setup: Setup, entry: Entry, confidence: float | None = None, *after: 
     if solver["name"] == "lp" and not len(setup.compiled.goal):  # a custom objective that is a class mean
         solver = {"name": "frank_wolfe"}
     steps = _PROXY_STEPS if solver["name"] == "proxy" else _STEPS_PER_ROUND * rounds(setup.compiled)
-    lagrangian = Lagrangian(solver.pop("name"), confidence=confidence, **solver)
+    lagrangian = Lagrangian(
+        solver.pop("name"), confidence=confidence, smoothing=bool(setup.task.smoothing), **solver
+    )
     torch.manual_seed(setup.config["seed"])
     module = build_module(setup, setup.compiled.problem)
     fit_module(setup, module, lagrangian, after, entry=entry, steps=steps, title="Training")

@@ -11,7 +11,7 @@ MINE = """
 import pandas as pd
 from torch import nn
 
-from derand_torch.strategies.base import Strategy
+import derand_torch as dr
 
 
 def loans(path, most):
@@ -23,7 +23,7 @@ class Net(nn.Sequential):
         super().__init__(nn.Linear(features, width), nn.Tanh(), nn.Linear(width, outputs))
 
 
-class Heaviest(Strategy):
+class Heaviest(dr.Strategy):
     def fit(self, ensemble, data):
         return self.member(ensemble, int(ensemble.weights.argmax()))
 """

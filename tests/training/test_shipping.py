@@ -28,7 +28,6 @@ from training.users import (
 )
 
 import derand_torch as dr
-from derand_torch.strategies.base import Strategy
 from derand_torch.training.lagrangian import _check_strategy
 
 NEW = people(300, seed=1)
@@ -199,13 +198,13 @@ def test_constraining_on_validation_needs_a_loader():
         train(Scorer(), lagrangian=dr.Lagrangian(constrain_on="val"))
 
 
-class Heaviest(Strategy):
+class Heaviest(dr.Strategy):
     def fit(self, ensemble, data):
         return self.member(ensemble, int(ensemble.weights.argmax()))
 
 
 @dataclass
-class Closest(Strategy):
+class Closest(dr.Strategy):
     tries: int = 3
 
     def fit(self, ensemble, data):
@@ -227,7 +226,7 @@ def test_strategies_of_ones_own():
 def test_a_strategys_mistakes_are_named():
     with pytest.raises(dr.DerandError, match="cannot be 'a/b'"):
         dr.Derandomize(type("Slashed", (Heaviest,), {"name": "a/b"})())
-    loose = type("Loose", (Strategy,), {"fit": lambda *_: nn.Linear(5, 1)})()
+    loose = type("Loose", (dr.Strategy,), {"fit": lambda *_: nn.Linear(5, 1)})()
     with pytest.raises(dr.DerandError, match="returned a Linear"):
         dr.Derandomize(loose).fit([nn.Linear(5, 1)], [1], X)
 
