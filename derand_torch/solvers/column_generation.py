@@ -86,7 +86,9 @@ class ColumnGeneration(Solver):
         elif self._weighs_classes:
             self._shift_classes(step, scores, snapshots)
         if len(self.multipliers) > 1:
-            mixture = mix(snapshots.terms, compiled.goal, compiled.limits, penalty=PENALTY)
+            mixture = mix(
+                snapshots.terms, compiled.goal, compiled.limits, penalty=PENALTY * compiled.goal_size
+            )
             if self._is_stalled(mixture, snapshots.source == step):
                 self.multipliers[len(compiled.goal) :] = 0  # the way back to the duals passes new members
             else:
@@ -120,7 +122,7 @@ class ColumnGeneration(Solver):
             stride *= torch.where(side * earlier < 0, 0.5, 1.0)
             earlier = side
             moved = (multipliers[goal:] + self._least_weights) * (side * stride).exp() - self._least_weights
-            multipliers[goal:] = moved.clamp(0, PENALTY)
+            multipliers[goal:] = moved.clamp(0, PENALTY * compiled.goal_size)
             offsets = (self._log_weights(multipliers) - trained_for)[None]
             terms = measure(compiled, scores, offsets, self.labels)
             if round_ >= _SHIFTS - _KEPT_SHIFTS:
