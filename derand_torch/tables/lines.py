@@ -26,14 +26,18 @@ def open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
-def text_rows(path: Path, options: ReadOptions, expected: Sequence[str]) -> tuple[Iterator[Row], str]:
+def text_rows(
+    path: Path, options: ReadOptions, expected: Sequence[str], as_typed: bool = False
+) -> tuple[Iterator[Row], str]:
     """The rows of a delimited file, and its separator."""
     csv.field_size_limit(max(csv.field_size_limit(), CELL_CHARACTERS))
     lines = _lines(path, options.encoding or _encoding(path))
     titles = max((options.header_row or 0) - 1, 0)
     head = list(islice(lines, titles + HEAD_ROWS))
     separator = options.separator or max("\t;,|", key=lambda mark: _fit(head[titles:], mark, expected))
-    return _split(path, chain(head, lines), separator), separator
+    # A space that follows the separator in every line is no part of a cell.
+    spaced = separator == " " or all(f"{separator} " in line for line in head if separator in line)
+    return _split(path, chain(head, lines), separator, keep_spaces=as_typed and not spaced), separator
 
 
 def _encoding(path: Path) -> str:
@@ -77,7 +81,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             ) from error
 
 
-def _split(path: Path, lines: Iterator[str], separator: str) -> Iterator[Row]:
+def _split(path: Path, lines: Iterator[str], separator: str, keep_spaces: bool) -> Iterator[Row]:
     ended = False
 
     def watched() -> Iterator[str]:
@@ -101,6 +105,8 @@ def _split(path: Path, lines: Iterator[str], separator: str) -> Iterator[Row]:
                         raise DerandError(_swallowed(path, line + 1))
                     doubtful = doubtful or (line + 1 if len(row) > 2 else 0)
             line = reader.line_num
+            if keep_spaces and any(row) and " " in first and '"' not in first:
+                row = first.rstrip("\r\n").split(separator)
             yield row
     except csv.Error as error:
         raise DerandError(

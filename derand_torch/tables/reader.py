@@ -128,7 +128,7 @@ def _tables(
     if magic == b"PK\x03\x04":
         rows = sheet_rows(path, options.sheet, names, as_typed)
         return _row_tables(path, rows, options, expected, headerless, as_typed, padded=True), ""
-    rows, separator = text_rows(path, options, names)
+    rows, separator = text_rows(path, options, names, as_typed)
     # A program that writes decimal commas rarely separates cells with commas.
     marks = ".," if separator == "," else ""
     return _row_tables(path, rows, options, expected, headerless, as_typed), marks

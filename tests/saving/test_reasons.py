@@ -27,7 +27,7 @@ from derand_torch.solvers.rows import Rows
 from derand_torch.tables import reader
 
 ROWS = 6000
-IDS = ["007", "1e5", "1.50", "padded ", "NA", "", "12345678901234567890", "=1+1", "@SUM(A1)", "-7", "东京"]
+IDS = ["007", "1e5", "1.50", " padded ", "NA", "", "12345678901234567890", "=1+1", "@SUM(A1)", "-7", "东京"]
 # In the order of the features: income, debt, noise, and the three regions.
 TRUE_WEIGHTS = torch.tensor([2.0, -1.0, 0.0, 1.5, 0.0, -1.5])
 
