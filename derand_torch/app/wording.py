@@ -77,7 +77,9 @@ class Words:
             text = f"{pair[0]} differs by {limit} {pair[1]}"
         else:
             text = f"{self.expression(left)} is {limit}"
-        return capitalised(text) + (" (the figures are the first less the second)." if right.terms else ".")
+        return capitalised(text.removesuffix(",")) + (
+            " (the figures are the first less the second)." if right.terms else "."
+        )
 
     def expression(self, rate: Rate) -> str:
         if isinstance(rate, Basic):
@@ -107,7 +109,7 @@ class Words:
             target=self.schema.target.column,
             bin=self.bin(rate) if rate.definition.name == "share" else "",
         )
-        return text if rate.head is None else f"{text} at {self.head(rate.head)}"
+        return text if rate.head is None else f"{text}, at {self.head(rate.head)},"
 
     def scope(self, rate: Basic) -> str:
         """The rows that the rate is taken on."""

@@ -114,7 +114,7 @@ TASKS = {
     "roc_matching": (
         ["task.fprs=[0.1,0.3]"],
         "roc",
-        "at the 30% setting differs by at most 0.01 between all",
+        "at the 30% setting, differs by at most 0.01 between all",
     ),
     "histogram_matching": (["task.bins=2"], "histogram", "predicted repaid of 0.5 or more differs"),
     "gmean": ([], "classes", "has no constraints"),
