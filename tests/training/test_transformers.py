@@ -210,7 +210,7 @@ class Counted(nn.Sequential):
 
 def frozen_body(skip=False):
     def run(self, x):
-        hidden = self.body(x).relu_()
+        hidden = self.body(x.flatten(1)).relu_()
         return self.head(self.middle(hidden).tanh()) + (hidden[:, :1] if skip else 0)
 
     torch.manual_seed(0)
@@ -222,15 +222,17 @@ def frozen_body(skip=False):
 def test_a_frozen_prefix_runs_once_for_each_row(skip):
     Counted.rows.clear()
     strategies = [dr.Auto(), dr.Hashing()]
-    lagrangian, post = train(Scorer(frozen_body(skip)), loader(batch_size=50), strategies=strategies)
+    images = X[:, None]  # a table's risk scores would be calibrated as well, in a pass of their own
+    batches = loader(images, Y, GROUP, batch_size=50)
+    lagrangian, post = train(Scorer(frozen_body(skip)), batches, strategies=strategies)
     assert Counted.rows["evaluated"] < 1.3 * len(X)
     assert len(lagrangian.history) == 16
     members = lagrangian.ensemble.pool.members
-    error = (members(members.project(Inputs((X,)))) != Y[:, None]).double().mean(0)
+    error = (members(members.project(Inputs((images,)))) != Y[:, None]).double().mean(0)
     assert torch.allclose(lagrangian._data.compiled.loss(lagrangian.ensemble.pool.terms), error)
     Counted.rows.clear()
     assert len(post.models["hashing"].members.bank.trained()) > 1
-    post.models["hashing"](X)
+    post.models["hashing"](images)
     assert Counted.rows["evaluated"] == len(X)
 
 
