@@ -171,7 +171,8 @@ def _weighs_classes(compiled: CompiledProblem, row_counts: Tensor) -> bool:
         return False
     right = torch.nn.functional.one_hot(compiled.cells.y, compiled.output.width).bool()
     only_goal = (torch.arange(len(compiled.goal) + len(compiled.limits)) < len(compiled.goal)).double()
-    for multipliers in (only_goal, (1 - only_goal) * torch.arange(len(only_goal))):
+    uneven = torch.rand(len(only_goal), generator=torch.Generator().manual_seed(0))  # so that none cancel
+    for multipliers in (only_goal, (1 - only_goal) * uneven):
         costs = price(compiled, multipliers, row_counts)
         if ((costs.amax(1, keepdim=True) - costs)[~right] > 1e-9).any():
             return False

@@ -119,7 +119,7 @@ def answers() -> None:
     trainer(dr.Lagrangian(), post, max_epochs=EPOCHS).fit(Classifier("frozen"), texts.loader())
     new = range(ROWS, ROWS + NEW_ROWS)
     batch = texts.tokens(new)
-    padded = texts.tokenizer.pad(batch, padding="max_length", max_length=TOKENS + 16, return_tensors="pt")
+    padded = texts.tokenizer.pad({**batch}, padding="max_length", max_length=TOKENS + 16, return_tensors="pt")
     rows = []
     for name, model in post.models.items():
         why = model.explain(**batch)
