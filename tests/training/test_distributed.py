@@ -43,5 +43,5 @@ def test_spawned_processes_are_refused_with_the_fix(monkeypatch):
     for name, value in (LOOPBACK | {"MASTER_PORT": ""}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("MASTER_PORT")  # Lightning picks one, which must not outlive the test
-    with pytest.raises(Exception, match=r"Use Trainer\(strategy='ddp'\)"):
+    with pytest.raises(Exception, match=r"a script Trainer\(strategy='ddp'\)"):
         train(Scorer(), strategy="ddp_fork", devices=1)
