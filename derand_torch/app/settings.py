@@ -38,11 +38,20 @@ def leads() -> bool:
 def build(node: Config, *args: Any) -> Any:
     """Hydra's `instantiate`, whose wrapping would bury a message meant for the user."""
     try:
-        return instantiate(node, *args, _convert_="all")
+        return instantiate(_literal(node), *args, _convert_="all")
     except InstantiationException as error:
         if isinstance(error.__cause__, DerandError):
             raise error.__cause__ from None
         raise
+
+
+def _literal(value: Any) -> Any:
+    """A config is resolved already, so any `${` in it is the user's text, not to be resolved again."""
+    if isinstance(value, dict):
+        return {key: _literal(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_literal(each) for each in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
 def build_task(config: Config) -> Task:

@@ -23,7 +23,7 @@ from derand_torch.tables.numerals import plainly
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
 from derand_torch.tables.text import cell, column_of, find_columns, fold, fold_name
-from derand_torch.tables.values import finite, parse_numbers, to_keys, without_words
+from derand_torch.tables.values import parse_numbers, to_keys, without_words
 
 GROUP = "group"
 # Format 1 has no such fields, so each is written only where it is in use.
@@ -127,8 +127,8 @@ class Schema:
         if not self.weight or fold_name(self.weight) not in map(fold_name, frame.columns):
             return None
         column = column_of(frame, self.weight)
-        weights = finite(column, parse_numbers(column), "number")
-        if (wrong := np.isnan(weights) | (weights < 0)).any():
+        weights, _ = parse_numbers(column)
+        if (wrong := ~np.isfinite(weights) | (weights < 0)).any():
             raise DerandError(f"{cell(column, wrong)}, but a weight is a number of 0 or more. Correct it.")
         if len(weights) and not weights.any():
             raise DerandError(f"{cell(column, weights == 0)}, and no weight is above 0. Correct the weights.")

@@ -2,7 +2,7 @@
 
 import torch
 
-from derand_torch.guarantees.confidence import _sampling_noise
+from derand_torch.guarantees.confidence import sampling_noise
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_members
@@ -17,7 +17,7 @@ def missed_on(validation: Rows, ensemble: Ensemble, compiled: CompiledProblem) -
     was_met = compiled.excess(ensemble.training_terms()) <= 1e-6
     if not (was_met & (excess > 0)).any():
         return None
-    error = _sampling_noise(ensemble, compiled, validation).std(0)
+    error = sampling_noise(ensemble, compiled, validation).std(0)
     z = -torch.special.ndtri(torch.tensor(_FALSE_ALARMS / len(excess)))
     beyond = torch.where(was_met & (excess > z * error), excess, 0.0)[compiled.stated]
     if not beyond.any():

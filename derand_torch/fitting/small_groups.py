@@ -16,6 +16,7 @@ from derand_torch.solvers.rows import count_model
 from derand_torch.strategies.base import FitData
 
 _NOTICEABLE = 0.04  # a standard error; smaller ones are the ordinary business of the certificate
+_USEFUL_SLACK = 0.6
 _MOST_NOTES = 3
 
 
@@ -32,11 +33,13 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
     weakest = _weakest(compiled, labels, terms)
     lost = [(index, each) for index, each in weakest.items() if each.error > max(each.slack, _NOTICEABLE)]
     for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
-        supported = min(1.0, math.ceil(200 * each.error) / 100)
+        supported = math.ceil(200 * each.error) / 100
+        remedy = f"These rows can support a slack of about {supported:g}. Ask for that, or merge"
+        if supported > _USEFUL_SLACK:
+            remedy = "These rows can support no useful slack. Remove them, or merge"
         yield (
             f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves it by about "
-            f"{each.error:.2f}. These rows can support a slack of about {supported:g}. Ask for that, "
-            "merge the group with another (for a table, by dataset.min_group_size), or bring more rows."
+            f"{each.error:.2f}. {remedy} that group with a larger one in your data."
         )
 
 

@@ -67,7 +67,7 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
                 break
         return weights, margins
 
-    noise = _sampling_noise(Ensemble.of(pool, plain), doubled, rows)[:, half]
+    noise = sampling_noise(Ensemble.of(pool, plain), doubled, rows)[:, half]
     error = noise.std(0)
     alone = torch.special.ndtri(torch.tensor(confidence)).item()
     weights, margins = solve(alone * error)
@@ -151,7 +151,7 @@ def _optimism(compiled: CompiledProblem, by_block: Tensor) -> Tensor:
     return torch.stack(flattered).nan_to_num(0.0).mean(0)
 
 
-def _sampling_noise(ensemble: Ensemble, compiled: CompiledProblem, rows: Rows) -> Tensor:
+def sampling_noise(ensemble: Ensemble, compiled: CompiledProblem, rows: Rows) -> Tensor:
     """How other samples would move each limit, `[resamples, limits]`, for a model that draws once a row."""
     random = torch.Generator().manual_seed(0)
     (tables,) = _block_tables(ensemble.members, ensemble.weights, compiled, rows)

@@ -11,7 +11,7 @@ HEAD_ROWS = 200  # a file's form is judged by these
 HEADER_ROWS = 50  # the header is among so many rows that are not blank
 IF_NO_HEADER = (
     "If the file has no header, set dataset.header_row=0 (--header-row 0 for predict and audit), "
-    "which names the columns 1, 2, ..."
+    "which names the columns 1, 2, ... For a model that was trained with names, add the header instead."
 )
 Row = list[str]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.tables.numerals import (
     COMMA_CURRENCY,
     decimal_marks,
@@ -36,6 +37,7 @@ from derand_torch.tables.text import (
 
 TRUTH_WORDS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 TRUTH = TRUTH_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}  # a letter alone may mean something else: `F`
+_PERCENT_RATIO = 10  # halfway, in orders of magnitude, between the two readings of a percentage
 
 Parsed = tuple[np.ndarray, np.ndarray]  # float64 values, NaN where missing; and which cells were unreadable
 
@@ -66,10 +68,11 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, st
     spelling = spelling_of(column)
     with suppress(pa.ArrowInvalid):  # the common case, and far faster
         values = texts.cast(pa.float64()).to_numpy()
-        if not _may_be_thousands(column, texts):
+        if not _may_be_thousands(column, texts, span):
             return per_row(values, codes)
     point, comma = readings(texts)
     values = np.where(np.isnan(point), comma, point)
+    _check_percentages(column, texts, values, span)
     ambiguous = np.isfinite(point) & np.isfinite(comma) & (point != comma)
     if not ambiguous.any():
         return per_row(values, codes)
@@ -94,7 +97,25 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, st
     return per_row(values, codes)
 
 
-def _may_be_thousands(column: pd.Series, texts: pa.Array) -> bool:
+def _check_percentages(
+    column: pd.Series, texts: pa.Array, values: np.ndarray, span: tuple[float, float] | None
+) -> None:
+    """`12%` is 0.12, which is wrong if training, or the rest of the column, writes the same as `12`."""
+    has_sign = matches(texts, ".*%") & np.isfinite(values)
+    plain = values[~has_sign & np.isfinite(values)]
+    if not has_sign.any() or not (span or len(plain)):
+        return
+    usual = max(map(abs, span)) if span else np.median(np.abs(plain))
+    if usual > _PERCENT_RATIO * np.abs(values[has_sign]).max() and usual > 1:
+        others = "Training had" if span else "Its cells without a sign have"
+        message = (
+            f"Column {column.name!r} has percent signs, so 12% is read as 0.12. {others} far larger numbers. "
+            "If they are in the same unit, remove the signs."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=3)
+
+
+def _may_be_thousands(column: pd.Series, texts: pa.Array, span: tuple[float, float] | None) -> bool:
     """Whether a point in these texts, which Python reads as numbers, might not be a decimal point."""
     spelling = spelling_of(column)
     if not matches(texts, r"[+-]?[1-9]\d{0,2}\.\d{3}").any():
@@ -103,7 +124,7 @@ def _may_be_thousands(column: pd.Series, texts: pa.Array) -> bool:
         return spelling.stated.decimal == ","
     if matches(texts, r".*\.(?:\d\d?|\d{4,})").any():
         return False
-    return "." not in spelling.usual_marks or _marks(column, texts) == {","}
+    return span is not None or "." not in spelling.usual_marks or _marks(column, texts) == {","}
 
 
 def _marks(column: pd.Series, texts: pa.Array) -> set[str]:

@@ -43,7 +43,8 @@ class Job:
     @property
     def overrides(self) -> list[str]:
         choices = [f"dataset={self.dataset}", f"task={self.table.task}", f"seed={self.seed}"]
-        return choices + (["+experiment=paper"] if self.paper_protocol else [])
+        # The paper measures one blind draw, which its protocol does already.
+        return [*choices, "+experiment=paper" if self.paper_protocol else "strategy.strict=false"]
 
     @property
     def receipt(self) -> Path:

@@ -1,5 +1,6 @@
 """Runs each page's Python blocks and commands, in order, in an empty folder, but no console blocks."""
 
+import os
 import re
 from pathlib import Path
 
@@ -20,6 +21,8 @@ def text(page):
     "page", [page for page in PAGES if BLOCK.search(text(page))], ids=lambda page: page.name
 )
 def test_the_examples_run(page, derand):
+    if "from_pretrained" in text(page) and not os.environ.get("DERAND_TEST_FULL"):
+        pytest.skip("downloads a model; set DERAND_TEST_FULL=1")
     run_examples(page, derand)
 
 
