@@ -90,6 +90,8 @@ def _weakest(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> dict[i
         fewest = int(index[form, parts[form].argmax()])
         own = compiled.rates[fewest]
         where = " and ".join(f"{name}={spell(value)}" for name, value in own.where)
-        words = f"{round(rows[fewest].item()):,} {own.definition.needs}{where and f' with {where}'}"
+        count = round(rows[fewest].item())
+        kind = own.definition.needs.removesuffix("s") if count == 1 else own.definition.needs
+        words = f"{count:,} {kind}{where and f' with {where}'}"
         found[constraint] = _Weakest(errors[form].item(), slack[form].item(), words)
     return found
