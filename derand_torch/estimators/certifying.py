@@ -69,7 +69,9 @@ def certify(
     levels = (own.levels if own else {}) | problem.levels | (schema.levels if schema else {})
     for name in ("label", *columns_of(problem)[2]) if decided.classes else ():
         levels.setdefault(name, [str(label) for label in decided.classes])
-    reader = _Reader(decided, schema, levels)
+    attribute = schema.attributes.get(GROUP) if schema else None
+    trained = attribute.columns if attribute else getattr(model, "sensitive_names_in_", [])
+    reader = _Reader(decided, schema, levels, trained)
     target = None if y is None else reader.labels(_one_column(y, rows), "y")
     columns = reader.columns(problem, {} if group is None else raw.columns_in(group, rows, "group"))
     if schema and frame is not None:
@@ -98,7 +100,11 @@ def certify(
 class _Reader:
     """Numbers the columns that the caller gave, and adds the names that it meets to `levels`."""
 
-    def __init__(self, decided: Decided, schema: Schema | None, levels: labelling.Levels) -> None:
+    def __init__(
+        self, decided: Decided, schema: Schema | None, levels: labelling.Levels, trained: list[str]
+    ) -> None:
+        """`trained` are the columns that formed the group in training, if they are known."""
+        self._trained = trained
         self._decided = decided
         self._schema = schema
         self._levels = levels
@@ -127,12 +133,7 @@ class _Reader:
         }
 
     def _in_trained_order(self, given: dict[str, np.ndarray]) -> list[np.ndarray]:
-        attribute = self._schema and self._schema.attributes.get(GROUP)
-        return (
-            [given[name] for name in attribute.columns]
-            if attribute and set(attribute.columns) <= set(given)
-            else []
-        )
+        return [given[name] for name in self._trained] if set(self._trained) <= set(given) else []
 
     def _groups(self, columns: list[np.ndarray], name: str) -> Tensor:
         if len(columns) == 1 and self._is_numbered(columns[0]):

@@ -39,7 +39,7 @@ from derand_torch.saving.reasons import ordinary_values
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import Strategy
-from derand_torch.tables.text import fold
+from derand_torch.tables.text import MISSING, fold
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -61,6 +61,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: The labels. Of two, the second is the positive one.
         problem_: The objective and the constraints, with the names of the groups.
+        sensitive_names_in_: The columns whose intersection is the group.
         estimator_: The fitted `estimator`, or None.
     """
 
@@ -134,6 +135,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
         self.classes_ = np.array(classes, object if y.dtype == object else None)
         self.problem_ = known.problem
+        self.sensitive_names_in_ = known.sources.get("group", [])
         self.estimator_ = own and own.estimator
         self._model = Model(module, schema, known.problem, strategy.name)
         self._outside = own if refusal else None
@@ -292,7 +294,17 @@ def _blank_schema(target: str, classes: list[Any], known: Known) -> Schema:
             [MISSING_LEVEL if part == "nan" else part for part in each.split(" & ")] for each in levels
         )
         folded = {fold(" & ".join(parts)): code for code, parts in enumerate(in_files)}
-        attributes[name] = Attribute(sources, levels, folded)
+        read_as_missing = {fold(part) for each in levels for part in each.split(" & ")} & set(MISSING) - {
+            "nan"
+        }
+        if len(folded) == len(levels) and not read_as_missing:
+            attributes[name] = Attribute(sources, levels, folded)
+        else:  # `certify` then matches the names exactly
+            message = (
+                f"Some values of {name!r} differ only in letter case, or spell a missing value such as NA. "
+                "Rename them if you will audit files, in which such values count as one."
+            )
+            warnings.warn(message, DerandWarning, stacklevel=3)
     kind = "binary" if len(classes) == 2 else "multiclass"
     references = columns_of(known.problem)[2]
     return Schema(Target(target, kind, classes, codes), [], attributes, references)

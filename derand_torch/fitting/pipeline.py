@@ -48,7 +48,7 @@ def weigh(
 ) -> Ensemble:
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
-    from derand_torch.fitting.cross_check import cross_checked
+    from derand_torch.fitting.cross_check import cross_checked, missed_out_of_fold
     from derand_torch.guarantees.confidence import tighten
     from derand_torch.solvers.mixing import best_mixture
     from derand_torch.solvers.review import review
@@ -60,6 +60,7 @@ def weigh(
         ensemble = Ensemble.of(pool, pool.weights)
     elif pool.unseen is not None:
         ensemble = cross_checked(pool, data)
+        _warn(missed_out_of_fold(ensemble, compiled))
     else:
         ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
     labels = (data.counted_rows or data.rows).labels

@@ -55,9 +55,9 @@ def left_unmet(models: Mapping[str, Deterministic], data: FitData) -> Iterator[s
     for index in ((excess > 0) & (smoothed < excess)).nonzero()[:_MOST_NOTES, 0].tolist():
         how = "on purpose" if smoothed[index] <= 0 else "partly on purpose"
         yield (
-            f"{name} exceeds {compiled.problem.constraints[index]} by {excess[index]:.3f} on the training "
-            f"rows {how}. It rests on {weakest[index].rows}, and fitting their noise would "
-            "make it worse on new rows. To meet it as counted, set task.smoothing=false "
+            f"{name} exceeds {compiled.problem.constraints[index]} by {excess[index]:.3f} on the rows "
+            f"that it was fitted to, {how}. It rests on {weakest[index].rows}, and fitting their noise "
+            "would make it worse on new rows. To meet it as counted, set task.smoothing=false "
             "(in Python, smoothing=False)."
         )
 

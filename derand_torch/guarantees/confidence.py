@@ -76,6 +76,7 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     wanted = _joint_z(alone, excess, error, noise, confidence) * error + optimism
     weights, margins = solve(wanted)
 
+    noise = sampling_noise(Ensemble.of(pool, weights), doubled, rows)[:, half]
     reached = _coverage(doubled.excess(weights @ terms)[half] + optimism, noise)
     if reached < confidence - _NOTICEABLE:
         worst = int((wanted - margins.clamp(min=0)).argmax())

@@ -148,7 +148,7 @@ class Lagrangian(L.Callback):
         data = self._data
         data.rows = descent.candidates.rows
         if self._constrain_on == "val":
-            data.get_validation = lambda: data.rows
+            data.get_validation = lambda: data.counted_rows or data.rows
         self.ensemble = pipeline.weigh(pool, data, self._confidence, descent.solver.weigh)
         data.rows = data.rows.scored(self.ensemble.members)
         self._splits = {self._constrain_on: data.counted_rows or data.rows}
