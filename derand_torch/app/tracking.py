@@ -71,6 +71,7 @@ class Run:
     def finish(self, outcome: "Outcome", files: Path, out: Path, tags: dict[str, str]) -> None:
         """Log the figures and `files`, a folder with nothing but the run's own. `out` may hold more."""
         from derand_torch.saving.mlflow_model import log_mlflow_model  # reading runs back needs no torch
+        from derand_torch.saving.networks import needs_own_code
 
         with reaching(f"The models and results are safe in {out}."):
             self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out) | tags)
@@ -81,7 +82,9 @@ class Run:
             )
             self.client.log_artifacts(self.id, str(files))
             unread = [name for name, role, _ in data.summary if role in ("left out", "dropped")]
-            model_id = log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen, unread)
+            model_id = None
+            if not needs_own_code(outcome.models[outcome.chosen]):  # MLflow could not load such a model
+                model_id = log_mlflow_model(self.client, self.id, files / "models" / outcome.chosen, unread)
             self._log(metrics=list(_figures(outcome, outcome.chosen)), model_id=model_id)
             self.client.set_terminated(self.id, "FINISHED")
 
