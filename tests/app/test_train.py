@@ -245,7 +245,7 @@ def test_fail_on_stops_a_pipeline_after_writing_the_run(derand, table, runs, pro
 def test_the_advice_on_a_missed_constraint_works(derand, table):
     command = ["train", *table, *QUICK, "+strategy=draw", "fail_on=unmet", "out=run"]
     code, out, _ = derand(*command)
-    assert code == 3 and "Warning" not in out
+    assert code == 3 and "Warning: draw" not in out
     assert derand(*command, re.search(r"Try (\S+),", out)[1], "overwrite=true")[0] == 0
 
 

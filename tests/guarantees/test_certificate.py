@@ -178,7 +178,7 @@ def test_the_hammer_bounds_selected_seeds_and_draws_on_the_validation_rows(make_
         assert entry.hammer.rows == 700
     assert certified(case, dr.Hashing(), ensemble=case.ensemble, validation=validation)[1].hammer is None
 
-    tightened = replace(case.ensemble, margins=Margins(torch.zeros(1), False, torch.zeros(0)))
+    tightened = replace(case.ensemble, margins=Margins(case.rows, False, torch.zeros(1), torch.zeros(0)))
     for ensemble, reason in ((tightened, "depend on them"), (None, "needs the ensemble")):
         entry = certified(case, dr.Hashing(seeds=4), ensemble=ensemble, validation=validation)[1]
         assert entry.hammer is None
