@@ -29,9 +29,14 @@ class _Weakest(NamedTuple):
 
 
 def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Iterator[str]:
-    """For the constraints whose slack is lost in the sampling error of a model with these `terms`."""
+    """For the constraints whose slack is lost in the sampling error of a model that is near their limit."""
     weakest = _weakest(compiled, labels, terms)
-    lost = [(index, each) for index, each in weakest.items() if each.error > max(each.slack, _NOTICEABLE)]
+    excess = compiled.figures(terms).excess
+    lost = [
+        (index, each)
+        for index, each in weakest.items()
+        if each.error > max(each.slack, _NOTICEABLE) and excess[index] > -2 * each.error
+    ]
     for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
         supported = math.ceil(200 * each.error) / 100
         remedy = f"These rows can support a slack of about {supported:g}. Ask for that, or merge"
