@@ -35,10 +35,10 @@ def leads() -> bool:
     return all(os.environ.get(name, "0") == "0" for name in ranks)
 
 
-def build(node: Config, *args: Any) -> Any:
+def build(node: Config) -> Any:
     """Hydra's `instantiate`, whose wrapping would bury a message meant for the user."""
     try:
-        return instantiate(_literal(node), *args, _convert_="all")
+        return instantiate(_literal(node), _convert_="all")
     except InstantiationException as error:
         if isinstance(error.__cause__, DerandError):
             raise error.__cause__ from None

@@ -58,8 +58,7 @@ def fit_heads(
         return smoothed(counted, _chances(rows), cells.places) if smoothing else counted
 
     fitted = measured_on(_scored(data.rows, chances))
-    respond = _Responder(compiled, [fitted.rows], cells.places)
-    responders = [respond]
+    responders = [_Responder(compiled, [fitted.rows], cells.places)]
     unseen = None
     if smoothing and (len(compiled.limits) or not len(compiled.goal)) and cell_sizes(data).min() < _FEW_ROWS:
         unseen = measured_on(out_of_fold()).rows

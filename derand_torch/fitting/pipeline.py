@@ -72,7 +72,8 @@ def weigh(
 def derandomize(
     ensemble: Ensemble, data: FitData, strategies: Mapping[str, Strategy]
 ) -> dict[str, Deterministic]:
-    models = {name: strategy.fit(*as_strategies_see(ensemble, data)) for name, strategy in strategies.items()}
+    seen = as_strategies_see(ensemble, data)
+    models = {name: strategy.fit(*seen) for name, strategy in strategies.items()}
     if data.compiled is not None:
         for model in models.values():
             calibrate(model, data.counted_rows or data.rows)
