@@ -2,9 +2,22 @@
 
 import pytest
 import torch
+from helpers import trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, mlp, train
+from training.users import (
+    GROUP,
+    SLACK,
+    Scorer,
+    X,
+    Y,
+    assert_fair_and_useful,
+    chance,
+    loader,
+    mlp,
+    spread,
+    train,
+)
 
 import derand_torch as dr
 from derand_torch.fitting import processes
@@ -69,6 +82,47 @@ def test_training_on_a_gpu_gives_a_model_that_decides_alike_on_the_cpu(solver, p
     assert torch.equal(post.models["varbin"](X.cuda()).cpu(), post.models["varbin"](X))
     lagrangian.ensemble.members.cpu()
     assert_fair_and_useful(lagrangian, chance(lagrangian.ensemble, X))
+
+
+@pytest.fixture
+def deterministic_until_the_end():
+    """A Trainer leaves its `deterministic` set for the whole process."""
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@needs_cuda
+@pytest.mark.parametrize("solver", ["lp", "proxy"])
+@pytest.mark.usefixtures("deterministic_until_the_end")
+def test_deterministic_training_on_a_gpu_repeats_itself_on_a_sample(solver):
+    def decisions():
+        torch.manual_seed(0)
+        lagrangian = dr.Lagrangian(solver, every=3, max_rows=400)
+        strategies = [dr.VarBin(), dr.VarBin(clustering="kmeans"), dr.Balanced(clusters=8), dr.Auto()]
+        post = dr.Derandomize(**dict(zip("abcd", strategies, strict=True)))
+        runner = trainer(lagrangian, post, accelerator="cuda", devices=1, deterministic=True, max_epochs=8)
+        runner.fit(Scorer(mlp()), loader(shuffle=True))
+        assert len(lagrangian._data.rows.labels) < len(X)
+        return torch.stack([model(X.cuda()).cpu() for model in post.models.values()])
+
+    first = decisions()
+    assert torch.equal(decisions(), first)
+    assert (first != Y).double().mean() < 0.35
+
+
+@needs_cuda
+@pytest.mark.parametrize("solver", ["lp", "proxy"])
+def test_training_on_a_gpu_meets_the_weighted_constraint(solver):
+    weight = torch.where(X[:, 2] > 0, 1.0, 8.0) * torch.where((Y == 1) & (GROUP == 0), 4.0, 1.0)
+    module = Scorer(step=lambda self, b: self.problem(self(b[0]), *b[1:3], sample_weight=b[3]))
+    settings = {"accelerator": "cuda", "devices": 1, "max_epochs": 12, "strategies": [dr.Auto()]}
+    _, post = train(
+        module, loader(X, Y, GROUP, weight), lagrangian=dr.Lagrangian(solver, every=3), **settings
+    )
+    decided = post.models["auto"](X.cuda()).cpu().double()
+    weighted = [(decided * weight)[own].sum() / weight[own].sum() for own in (GROUP == 0, GROUP == 1)]
+    assert abs(weighted[0] - weighted[1]) <= SLACK
+    assert spread(decided, GROUP) > 0.1
 
 
 @needs_cuda

@@ -124,6 +124,27 @@ def test_a_saved_model_decides_alike(fitted, tmp_path):
     assert torch.equal(loaded(batch["input_ids"], batch["attention_mask"]), model(**tokens(range(ROWS))))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("frozen", [False, True], ids=["fine-tuned", "frozen"])
+def test_trained_on_a_gpu_it_decides_alike_on_the_cpu(frozen):
+    settings = {"accelerator": "cuda", "devices": 1, "max_epochs": 4}
+    strategies = [dr.Hashing(), dr.VarBin(), dr.Auto()]
+    lagrangian, post = train(
+        Classifier(frozen), texts(), lagrangian=dr.Lagrangian(every=4), strategies=strategies, **settings
+    )
+    batch = tokens(range(ROWS))
+    on_gpu = {name: each.cuda() for name, each in tokens(range(ROWS), length=12, left=True).items()}
+    for model in post.models.values():
+        expected, found = model.explain(**batch), model.explain(**on_gpu)
+        assert found.decision.is_cuda
+        assert torch.equal(found.decision.cpu(), expected.decision)
+        assert torch.equal(found.cluster.cpu(), expected.cluster)
+    ensemble = lagrangian.ensemble
+    ensemble.members.cpu()
+    error = (chance(ensemble, **batch) - Y[:ROWS]).abs().mean()
+    assert lagrangian._data.compiled.loss(ensemble.training_terms()).item() == pytest.approx(error.item())
+
+
 @pytest.mark.skipif(not os.environ.get("DERAND_TEST_FULL"), reason="is slow; set DERAND_TEST_FULL=1")
 def test_onnx_runtime_runs_it(fitted, tmp_path):
     model = fitted[2].models["hashing"]
