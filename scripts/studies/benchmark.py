@@ -1,47 +1,24 @@
 """Speed and scale as ratios. Times are CPU seconds, on one thread unless OMP_NUM_THREADS says otherwise."""
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from common import show, timed, trainer
-from torch import Tensor, nn
+from common import in_turn, measure, mlp, population, show, trainer, write_table
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import derand_torch as dr
 
 DERAND = [sys.executable, "-m", "derand_torch"]
-
-
-def population(rows: int, features: int, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
-    random = torch.Generator().manual_seed(seed)
-    x, group = torch.randn(rows, features, generator=random), torch.randint(2, (rows,), generator=random)
-    x[:, 0] += group
-    return x, (x[:, :3].sum(1) + torch.randn(rows, generator=random) > 0.5).long(), group
-
-
-def mlp(hidden: int = 64) -> nn.Module:
-    return nn.Sequential(nn.Linear(100, hidden), nn.ReLU(), nn.Linear(hidden, 1))
-
-
-def in_turn(title: str, contenders: dict[str, Callable[[], Any]]) -> None:
-    """Shows each one's least time against the first's. They take turns, so that a slow spell hits all."""
-    least = np.min([[timed(work)[0] for work in contenders.values()] for _ in range(7)], axis=0).tolist()
-    rows = [(name, time, time / least[0]) for name, time in zip(contenders, least, strict=True)]
-    show(title, ["what", "CPU s", "ratio"], rows)
 
 
 def fit() -> None:
@@ -84,79 +61,9 @@ def overhead() -> None:
 
 
 def inference() -> None:
-    from fairlearn.reductions import EqualizedOdds, ExponentiatedGradient
-    from sklearn.linear_model import LogisticRegression
+    import benchmark_deciding
 
-    x, y, group = population(1_000_000, 100)
-    train = x[:10_000], y[:10_000], group[:10_000]
-    torch.manual_seed(0)
-
-    def deciding(members: list[nn.Module], strategy: Any) -> Callable[[], Tensor]:
-        problem = dr.Problem(dr.equalized_odds())
-        models = dr.Derandomize(strategy).fit(members, [1.0] * len(members), *train, problem=problem)
-        return partial(models[strategy.name], x)
-
-    weight, linear = torch.randn(100, 5), [nn.Linear(100, 1) for _ in range(5)]
-    in_turn(
-        "A million rows, five linear members",
-        {
-            "a float32 product, x @ weight": lambda: x @ weight,
-            "the same with the weights stored as nn.Linear does": partial(F.linear, x, weight.T.contiguous()),
-            "varbin": deciding(linear, dr.VarBin()),
-            "balanced": deciding(linear, dr.Balanced()),
-            "hashing": deciding(linear, dr.Hashing()),
-            "balanced, kmeans": deciding(linear, dr.Balanced(clustering="kmeans")),
-        },
-    )
-
-    mitigator = ExponentiatedGradient(LogisticRegression(), EqualizedOdds(difference_bound=0.01))
-    mitigator.fit(train[0].numpy(), train[1].numpy(), sensitive_features=train[2].numpy())
-    members = int((mitigator.weights_ > 0).sum())
-    in_turn(
-        f"A million rows, {members} linear members, as many as Fairlearn's fit has",
-        {
-            "Fairlearn's predict": lambda: mitigator.predict(x.numpy()),
-            "varbin": deciding([nn.Linear(100, 1) for _ in range(members)], dr.VarBin()),
-        },
-    )
-
-    def scoring(member: nn.Module) -> Callable[[], Tensor]:
-        member.double().requires_grad_(False)
-        return lambda: torch.cat([member(block.double()) for block in x.split(2048)])
-
-    for hidden in (64, 256):
-        in_turn(
-            f"A million rows, five MLP members with {hidden} hidden units",
-            {
-                "one member in float64": scoring(mlp(hidden)),
-                "varbin": deciding([mlp(hidden) for _ in range(5)], dr.VarBin()),
-            },
-        )
-
-
-def measure(command: list[str], folder: str, repeats: int = 1) -> tuple[float, float]:
-    """A command's least CPU seconds, and its peak resident memory in GB."""
-    found = []
-    for _ in range(repeats):
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"This failed: {' '.join(command)}")
-        found.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6))
-    return min(found)
-
-
-def write_table(path: Path, rows: int, features: int = 10) -> list[str]:
-    """Writes a Parquet file in parts, and returns the overrides that train on it."""
-    names = [*(f"x{i}" for i in range(features)), "y", "group"]
-    parts = (population(min(100_000, rows), features, seed) for seed in range(max(1, rows // 100_000)))
-    tables = (pa.table([*x.T.contiguous().numpy(), y.numpy(), group.numpy()], names) for x, y, group in parts)
-    first = next(tables)
-    with pq.ParquetWriter(path, first.schema) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
-    return ["dataset=table", f"dataset.path={path}", "dataset.target=y", "dataset.groups=[group]"]
+    benchmark_deciding.run()
 
 
 def startup() -> None:

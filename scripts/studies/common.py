@@ -1,24 +1,34 @@
-"""What the studies share: quiet training on a named dataset, and timing."""
+"""What the studies share: rows, quiet training on a named dataset, and timing.
+
+Hydra and the application are imported where they are used, so that a study can run without them.
+"""
 
 import logging
+import os
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import lightning as L
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor, nn
 
 import derand_torch as dr
-from derand_torch.app.modules import build_module
-from derand_torch.app.settings import CONF
-from derand_torch.app.setup import Setup
 from derand_torch.encoding.prepare import Split
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 from derand_torch.training.loader import TensorBatches
+
+if TYPE_CHECKING:
+    from derand_torch.app.setup import Setup
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
@@ -42,15 +52,23 @@ def fit(
     return lagrangian, post
 
 
-def setup_of(*overrides: str) -> Setup:
+def setup_of(*overrides: str) -> "Setup":
     """The rows and the problem that the application would work on."""
+    from hydra import compose, initialize_config_dir
+    from omegaconf import OmegaConf
+
+    from derand_torch.app.settings import CONF
+    from derand_torch.app.setup import Setup
+
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config: Any = OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
     return Setup.of(config)
 
 
-def fit_boosted(setup: Setup, *strategies: Any, **settings: Any) -> tuple[Any, Any]:
+def fit_boosted(setup: "Setup", *strategies: Any, **settings: Any) -> tuple[Any, Any]:
     """The two callbacks, after fitting `model=boosted` as the application does."""
+    from derand_torch.app.modules import build_module
+
     lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
     train, runner = setup.dataset.splits["train"], trainer(lagrangian, post, max_epochs=1)
     batches = TensorBatches(runner, (train.x, train.y, train.attributes), None, 1, 0)
@@ -80,3 +98,46 @@ def show(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> No
             "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
             flush=True,
         )
+
+
+def population(rows: int, features: int, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    random = torch.Generator().manual_seed(seed)
+    x, group = torch.randn(rows, features, generator=random), torch.randint(2, (rows,), generator=random)
+    x[:, 0] += group
+    return x, (x[:, :3].sum(1) + torch.randn(rows, generator=random) > 0.5).long(), group
+
+
+def mlp(hidden: int = 64) -> nn.Module:
+    return nn.Sequential(nn.Linear(100, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+
+
+def in_turn(title: str, contenders: dict[str, Callable[[], Any]], turns: int = 7) -> None:
+    """Shows each one's least time against the first's. They take turns, so that a slow spell hits all."""
+    least = np.min([[timed(work)[0] for work in contenders.values()] for _ in range(turns)], axis=0).tolist()
+    rows = [(name, time, time / least[0]) for name, time in zip(contenders, least, strict=True)]
+    show(title, ["what", "CPU s", "ratio"], rows)
+
+
+def measure(command: list[str], folder: str, repeats: int = 1) -> tuple[float, float]:
+    """A command's least CPU seconds, and its peak resident memory in GB."""
+    found = []
+    for _ in range(repeats):
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"This failed: {' '.join(command)}")
+        found.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6))
+    return min(found)
+
+
+def write_table(path: Path, rows: int, features: int = 10) -> list[str]:
+    """Writes a Parquet file in parts, and returns the overrides that train on it."""
+    names = [*(f"x{i}" for i in range(features)), "y", "group"]
+    parts = (population(min(100_000, rows), features, seed) for seed in range(max(1, rows // 100_000)))
+    tables = (pa.table([*x.T.contiguous().numpy(), y.numpy(), group.numpy()], names) for x, y, group in parts)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+    return ["dataset=table", f"dataset.path={path}", "dataset.target=y", "dataset.groups=[group]"]
