@@ -18,6 +18,8 @@ from derand_torch.saving.model import Model
 
 __all__ = ["Model", "load", "save"]
 
+_FORMAT_2_RATES = {"cost", "fnr", "tnr"}
+
 
 @runtime_checkable
 class _Convertible(Protocol):
@@ -58,9 +60,7 @@ def save(
         "schema": schema and schema.to_json(),
         "module": model.module,
     }
-    parts = [part for part in model.module.modules() if isinstance(part, SavedModule)]
-    versions = [part.format_version for part in parts] + ([schema.format_version] if schema else [])
-    folder.write(path, content, version=max(versions))
+    folder.write(path, content, version=_format_version(model.module, schema, problem))
 
 
 def load(path: str | Path, network: nn.Module | None = None) -> Model:
@@ -81,3 +81,15 @@ def load(path: str | Path, network: nn.Module | None = None) -> Model:
     )
     model.checksum = json.loads(Path(path, folder.DESCRIPTION).expanduser().read_bytes())["checksum"]
     return model
+
+
+def _format_version(module: Deterministic, schema: Schema | None, problem: Problem | None) -> int:
+    """The oldest format that has all that the model uses."""
+    versions = [part.format_version for part in module.modules() if isinstance(part, SavedModule)]
+    if schema:
+        versions.append(schema.format_version)
+    if problem:
+        formulas = [problem.objective, *(constraint.excess for constraint in problem.constraints)]
+        rates = {rate.definition.name for formula in formulas for rate in formula.leaves()}
+        versions.append(2 if rates & _FORMAT_2_RATES else 1)
+    return max(versions)
