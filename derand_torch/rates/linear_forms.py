@@ -3,16 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import permutations, product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError
 from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value, restricted
 
 MAX_FORMS = 400_000
 _MAX_WEIGHTS = 2_000_000
+_FEWEST_IN_SPREAD = 4  # groups. Fewer have no more pairs than ends
 
 LinearForm = tuple[dict[int, float], float]  # weights by the index of a rate, and a constant
 
@@ -86,6 +90,19 @@ class Expander:
         return forms
 
 
+class Spread(NamedTuple):
+    """A gap's forms, one for each ordered pair of G groups. Their largest is max(`high`) + max(`low`)."""
+
+    forms: slice
+    high: "LinearForms"  # [G]: a pair's first rate, with all that the pairs share
+    low: "LinearForms"  # [G]: its second rate, whose weight is negative
+
+
+def ordered_pairs(count: int) -> Tensor:
+    """`[pairs, 2]`, in the order of `itertools.permutations`."""
+    return (~torch.eye(count, dtype=torch.bool)).nonzero()
+
+
 @dataclass(frozen=True)
 class LinearForms:
     """Sparse rows over a vector of terms: form i is Σ_t `weight[i, t]` · terms[`index[i, t]`]."""
@@ -103,6 +120,13 @@ class LinearForms:
             torch.tensor(weight, dtype=torch.float64).view(-1, width),
         )
 
+    @staticmethod
+    def join(parts: Sequence["LinearForms"]) -> "LinearForms":
+        width = max(part.index.shape[1] for part in parts)
+        index = [pad(part.index, (0, width - part.index.shape[1]), value=-1) for part in parts]
+        weight = [pad(part.weight, (0, width - part.index.shape[1])) for part in parts]
+        return LinearForms(torch.cat(index), torch.cat(weight))
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -112,6 +136,33 @@ class LinearForms:
     def __call__(self, terms: Tensor) -> Tensor:
         """`[..., terms]` to `[..., forms]`."""
         return (terms[..., self.index] * self.weight).sum(-1)
+
+    @cached_property
+    def spreads(self) -> list[Spread]:
+        """They are read off the forms, so a gap whose pairs have been given unlike margins is none."""
+        lengths = self.index[:, 0].unique_consecutive(return_counts=True)[1]
+        starts = lengths.cumsum(0) - lengths
+        found: list[Spread] = []
+        for start, others in torch.stack([starts, lengths], 1)[lengths >= _FEWEST_IN_SPREAD - 1].tolist():
+            if (not found or start >= found[-1].forms.stop) and (spread := self._spread(start, others + 1)):
+                found.append(spread)
+        return found
+
+    def _spread(self, start: int, groups: int) -> Spread | None:
+        forms = slice(start, start + groups * (groups - 1))
+        if forms.stop > len(self) or self.index.shape[1] < 2:
+            return None
+        index = self.index[forms]
+        weight = self.weight[forms]
+        rates = torch.cat([index[:1, 0], index[: groups - 1, 1]])
+        is_every_pair = index[:, :2].equal(rates[ordered_pairs(groups)])
+        are_alike = (index[:, 2:] == index[0, 2:]).all() and (weight == weight[0]).all()
+        if not (is_every_pair and are_alike and weight[0, 0] > 0 > weight[0, 1]):
+            return None
+        ends = torch.cat([rates[:, None], rates[:, None], index[:groups, 2:]], dim=1)
+        is_low = torch.arange(index.shape[1]) == 1
+        weight = weight[:groups]
+        return Spread(forms, LinearForms(ends, weight * ~is_low), LinearForms(ends, weight * is_low))
 
     def combine(self, multipliers: Tensor, terms: int) -> Tensor:
         """The weight `[terms]` of each term in Σ multiplier · piece."""

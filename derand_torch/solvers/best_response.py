@@ -12,7 +12,7 @@ from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers import frank_wolfe
 from derand_torch.solvers.column_generation import PENALTY, price
-from derand_torch.solvers.mixing import mix
+from derand_torch.solvers.program import Program
 
 _MOST_ROUNDS = 1_000
 _GOOD_ENOUGH = 1e-6  # how far from the best mixture's objective the search may stop
@@ -36,11 +36,14 @@ def best_responses(
     goal = compiled.goal
     limits = compiled.limits
     found: list[tuple[Tensor, Tensor, Tensor]] = []
+    size = compiled.goal_size
+    program = Program(goal, limits, penalty=PENALTY * size)
 
     def add(multipliers: Tensor, costs: Tensor | None = None) -> Tensor:
         parameters, table = respond(price(compiled, multipliers, row_counts) if costs is None else costs)
         terms = compiled.terms(table)
         found.append((parameters, terms, multipliers))
+        program.add(terms[None])
         return terms
 
     unconstrained = torch.cat([torch.ones(len(goal)) / len(goal), torch.zeros(len(limits))]).double()
@@ -48,12 +51,11 @@ def best_responses(
     for sign in (1, -1):  # accept nobody, and everybody
         add(unconstrained, sign * torch.ones_like(row_counts[:, :ROWS]))
     centre = unconstrained
-    size = compiled.goal_size
     idle = 0
     for _ in range(_MOST_ROUNDS):
-        terms = torch.stack([terms for _, terms, _ in found])
-        weights, _, duals = mix(terms, goal, limits, penalty=PENALTY * size)
-        saving = weights @ terms - add(duals)
+        weights, _, duals = program.solve()
+        mixed = weights @ program.terms
+        saving = mixed - add(duals)
         gained = duals @ torch.cat([goal(saving), limits(saving)]) >= _GOOD_ENOUGH * size
         idle = 0 if gained else idle + 1
         if idle >= (patience if len(limits) else 1):

@@ -12,7 +12,8 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants, measure
 from derand_torch.solvers.cuts import Cuts
-from derand_torch.solvers.mixing import Mixture, mix
+from derand_torch.solvers.mixing import mix
+from derand_torch.solvers.program import Mixture
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
 _NEAR = 0.15  # multipliers within this share of the duals have reached them

@@ -11,6 +11,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.cuts import Cuts
 from derand_torch.solvers.mixing import best_mixture
+from derand_torch.solvers.program import Program
 
 
 def random_members(seed, groups, members, rows=1500):
@@ -51,6 +52,57 @@ def test_shrinking_finds_the_optimum_with_few_members(groups, members):
     assert figures.violation <= 0
     assert figures.objective == pytest.approx(least_error(labels, decisions, 0.03), abs=2e-5)
     assert (weights > 1e-9).sum() <= min(len(compiled.limits), groups) + 1
+
+
+PROBLEMS = {
+    "two gaps": lambda: dr.Problem(dr.equalized_odds(0.05)),
+    "exact parity": lambda: dr.Problem(dr.demographic_parity(0)),
+    "a ratio": lambda: dr.Problem(dr.four_fifths(0.9)),
+    "a gap in a sum": lambda: dr.Problem(dr.gap(dr.tpr()) + dr.fpr() <= 0.4),
+    "a gap as the goal": lambda: dr.Problem(dr.error() <= 0.35, objective=dr.gap(dr.tpr())),
+    "a conflict": lambda: dr.Problem(dr.equal_opportunity(0.01), dr.error() <= 0.1),
+}
+
+
+@pytest.mark.parametrize("uneven_room", [False, True])
+@pytest.mark.parametrize("groups", [2, 18])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_growing_program_agrees_with_scipy_on_every_pair(name, groups, uneven_room):
+    labels, decisions = random_members(3, groups, 40)
+    compiled = CompiledProblem.of(PROBLEMS[name](), 1, labels)
+    terms = compiled.terms(compiled.table(decisions, labels))
+    goal, limits = compiled.goal, compiled.limits
+    room = uneven_room * torch.rand(len(limits), generator=torch.Generator().manual_seed(0)).double() / 50
+    program = Program(goal, limits, room=room, penalty=10.0)
+    for new in terms.split(8):
+        program.add(new)
+        weights, slack, multipliers = program.solve()
+        members = len(weights)
+        forms = torch.cat([goal(terms[:members]), limits(terms[:members]) - room], dim=1)
+        is_goal = np.arange(forms.shape[1]) < len(goal)
+        least = linprog(
+            np.r_[np.zeros(members), 1, 10],
+            A_ub=np.c_[forms.T, -1.0 * is_goal, -1.0 * ~is_goal],
+            b_ub=np.zeros(len(is_goal)),
+            A_eq=[np.r_[np.ones(members), 0, 0]],
+            b_eq=[1],
+            bounds=[(0, None)] * members + [(None, None), (0, None)],
+        ).fun
+        assert (weights @ forms)[is_goal].max() + 10 * slack == pytest.approx(least, abs=1e-7)
+        assert (weights @ forms)[~is_goal].max() <= slack + 1e-8
+        assert (forms @ multipliers).min() == pytest.approx(least, abs=1e-7)  # strong duality
+
+
+def test_gaps_are_found_among_the_forms_and_keep_their_largest():
+    labels, decisions = random_members(4, 6, 10)
+    compiled = CompiledProblem.of(dr.Problem(dr.error() <= 0.4, dr.equalized_odds(0.05)), 1, labels)
+    terms = compiled.terms(compiled.table(decisions, labels))
+    assert [spread.forms for spread in compiled.limits.spreads] == [slice(1, 31), slice(31, 61)]
+    for forms, high, low in compiled.limits.spreads:
+        torch.testing.assert_close(
+            high(terms).amax(1) + low(terms).amax(1), compiled.limits[forms](terms).amax(1)
+        )
+    assert not compiled.limits[2:60].spreads
 
 
 def test_exact_parity_counts_as_met():
