@@ -7,18 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-import numpy as np
-import pandas as pd
 import pyarrow.parquet as pq
 import torch
-from common import in_turn, measure, mlp, population, show, trainer, write_table
+from common import DERAND, in_turn, measure, mlp, population, show, trainer, write_table
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import derand_torch as dr
-
-DERAND = [sys.executable, "-m", "derand_torch"]
 
 
 def fit() -> None:
@@ -124,18 +120,9 @@ def beyond_memory() -> None:
 
 
 def groups() -> None:
-    x, y, _ = population(100_000, 10)
-    frame = pd.DataFrame(x.numpy()).add_prefix("x").assign(y=y.numpy())
-    frame[["region", "age"]] = np.random.default_rng(0).integers(10, size=(len(frame), 2))
-    frame["x0"] += frame["region"] / 10
-    with tempfile.TemporaryDirectory() as folder:
-        frame.to_parquet(Path(folder, "rows.parquet"))
-        table = ["dataset=table", "dataset.path=rows.parquet", "dataset.target=y", "task.slack=0.2"]
-        cost = measure([*DERAND, "train", *table, "dataset.groups=[region,age]", "out=run"], folder)
-        results = pd.read_csv(Path(folder, "run/results.csv")).query("split == 'train'")
-    rows = results[["method", "objective", "violation"]].to_numpy().tolist()
-    title = f"100 intersectional groups: {cost[0]:.0f} CPU s and {cost[1]:.1f} GB"
-    show(title, ["method", "train error", "violation"], rows)
+    import benchmark_groups
+
+    benchmark_groups.run()
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 
+DERAND = [sys.executable, "-m", "derand_torch"]
+
 
 def trainer(*callbacks: L.Callback, **settings: Any) -> L.Trainer:
     quiet: Any = dict.fromkeys(
