@@ -16,14 +16,17 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from torch import Tensor
 
 from derand_torch.arguments import checked, optional
-from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute
 from derand_torch.encoding.frames import as_frame, typed_feature
 from derand_torch.encoding.runs import one_hot_runs
 from derand_torch.encoding.schema import Schema
-from derand_torch.encoding.target import MAX_CLASSES, Target
+from derand_torch.encoding.target import MAX_CLASSES
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.estimators import own_model
-from derand_torch.estimators.known import Known, positive_last, require_labels
+from derand_torch.estimators.conversion import convert
+from derand_torch.estimators.deciding import Decided
+from derand_torch.estimators.known import Known, positive_last
+from derand_torch.estimators.labelling import named_columns
+from derand_torch.estimators.numbering import require_labels
 from derand_torch.estimators.outside import Elsewhere
 from derand_torch.estimators.readings import Unconvertible
 from derand_torch.fitting import pipeline
@@ -39,7 +42,6 @@ from derand_torch.saving.reasons import ordinary_values
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import Strategy
-from derand_torch.tables.text import MISSING, fold
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -60,8 +62,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: The labels. Of two, the second is the positive one.
-        problem_: The objective and the constraints, with the names of the groups.
-        sensitive_names_in_: The columns whose intersection is the group.
         estimator_: The fitted `estimator`, or None.
     """
 
@@ -107,14 +107,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         classes = positive_last(self._classes(y), self.positive)
         known = self._known(y, classes, sensitive_features, sample_weight)
         _warn_if_read(known, frame)
-        schema = _blank_schema(target, classes, known)
+        schema = known.schema(target, classes)
 
         own, of_label = self._own_model(X, classes, known, schema, seed)
         label: LabelModel | None = None
         refusal = None
         if own is not None:
             try:
-                converted = own_model.convert(own, X, schema)
+                converted = convert(own, X, schema)
                 schema.features = converted.features
                 label = converted.kernel
             except Unconvertible as reason:
@@ -129,14 +129,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         pool, data, _ = fit_heads(data, chance_model, smoothing=self.smoothing, of_label=of_label)
         ensemble = pipeline.weigh(pool, data, confidence)
         (module,) = pipeline.derandomize(ensemble, data, {strategy.name: strategy}).values()
-        if not refusal:  # what reasons and audits of the saved model need
-            ordinary = ordinary_values(module, schema, x)
-            module.origin = {**module.origin, **training_marks({"train": x}), "ordinary": ordinary}
+        module.origin = {**module.origin, **training_marks({"train": x})}
+        if not refusal:  # for the saved model's reasons
+            module.origin = {**module.origin, "ordinary": ordinary_values(module, schema, x)}
 
         self.classes_ = np.array(classes, object if y.dtype == object else None)
-        self.problem_ = known.problem
-        self.sensitive_names_in_ = known.sources.get("group", [])
         self.estimator_ = own and own.estimator
+        self._problem = known.problem
+        self._group_columns = known.sources.get("group", [])
         self._model = Model(module, schema, known.problem, strategy.name)
         self._outside = own if refusal else None
         self._refusal = refusal
@@ -144,12 +144,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """One decision a row: the same alone, in any batch and in any order."""
-        x = self._encode(X)
-        scores = None
-        if self._outside:
-            _, of_group = self._scorer.factors(x)
-            scores = self._scorer.joined(torch.from_numpy(self._outside.chances(X)), of_group)
-        return self.classes_[self._model.module.decisions(Inputs((x,), scores=scores), None).numpy()]
+        decisions = self._decisions(X, self._encode(X))
+        return self.classes_[decisions.numpy()]
 
     def predict_score(self, X: Any) -> np.ndarray:
         """The label model's estimate that the label is positive, or with more classes `[rows, classes]`.
@@ -160,7 +156,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         chances = self._outside.chances(X) if self._outside else self._scorer.label_chances(x).numpy()
         return chances[:, 1] if len(self.classes_) == 2 else chances
 
-    def as_model(self) -> Model:
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "classes_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        tags.input_tags.string = True
+        return tags
+
+    def _as_model(self) -> Model:
         """The `nn.Module` that `dr.save` writes and `dr.load` returns, with its input encoding."""
         check_is_fitted(self)
         if self._refusal:
@@ -171,15 +177,26 @@ class Classifier(ClassifierMixin, BaseEstimator):
             )
         return self._model
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "classes_")
+    def _decided(self, X: Any, group: Any, key: Any, problem: Problem) -> Decided:
+        """For `certify`."""
+        x = self._encode(X)
+        module = self._model.module
+        return Decided(
+            self._decisions(X, x),
+            module.members.output,
+            self.classes_.tolist(),
+            group_columns=self._group_columns,
+            features=x,
+            origin=module.origin,
+        )
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        tags.input_tags.sparse = True
-        tags.input_tags.string = True
-        return tags
+    def _decisions(self, X: Any, x: Tensor) -> Tensor:
+        """The class indices of the rows `X`, whose features are `x`."""
+        scores = None
+        if self._outside:
+            _, of_group = self._scorer.factors(x)
+            scores = self._scorer.joined(torch.from_numpy(self._outside.chances(X)), of_group)
+        return self._model.module.decisions(Inputs((x,), scores=scores), None)
 
     @property
     def _scorer(self) -> CellChances:
@@ -225,7 +242,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _known(self, y: np.ndarray, classes: list[Any], groups: Any, sample_weight: Any) -> Known:
         constraints = () if self.constraints is None else self.constraints
         problem = Problem(constraints, objective=self.objective)
-        named = sorted(set().union(*columns_of(problem)))
+        named = named_columns(problem)
         if named and groups is None:
             raise DerandError(
                 f"The rates need the column {named[0]!r}. Call fit(X, y, sensitive_features=...)."
@@ -282,29 +299,3 @@ def _warn_if_read(known: Known, frame: pd.DataFrame) -> None:
             DerandWarning,
             stacklevel=3,
         )
-
-
-def _blank_schema(target: str, classes: list[Any], known: Known) -> Schema:
-    """Without features yet. It names the labels and groups so that an audit finds them in a file."""
-    codes = {fold(label): code for code, label in enumerate(classes)}
-    attributes = {}
-    for name, sources in known.sources.items():
-        levels = known.problem.levels[name]
-        in_files = (
-            [MISSING_LEVEL if part == "nan" else part for part in each.split(" & ")] for each in levels
-        )
-        folded = {fold(" & ".join(parts)): code for code, parts in enumerate(in_files)}
-        read_as_missing = {fold(part) for each in levels for part in each.split(" & ")} & set(MISSING) - {
-            "nan"
-        }
-        if len(folded) == len(levels) and not read_as_missing:
-            attributes[name] = Attribute(sources, levels, folded)
-        else:  # `certify` then matches the names exactly
-            message = (
-                f"Some values of {name!r} differ only in letter case, or spell a missing value such as NA. "
-                "Rename them if you will audit files, in which such values count as one."
-            )
-            warnings.warn(message, DerandWarning, stacklevel=3)
-    kind = "binary" if len(classes) == 2 else "multiclass"
-    references = columns_of(known.problem)[2]
-    return Schema(Target(target, kind, classes, codes), [], attributes, references)

@@ -12,10 +12,12 @@ import pandas as pd
 import torch
 
 from derand_torch.encoding.features import MAX_LEVELS, Feature, Levels, Ranks, Scalar, values_in
-from derand_torch.encoding.frames import common_values, type_of
+from derand_torch.encoding.frames import as_frame, common_values, type_of
+from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
-from derand_torch.estimators.boosters import Booster
-from derand_torch.estimators.readings import Reading, Step, Unconvertible
+from derand_torch.estimators.boosters import Booster, booster_of
+from derand_torch.estimators.own_model import OwnModel, name_of, steps_of
+from derand_torch.estimators.readings import Reading, Step, Unconvertible, encoded, through
 from derand_torch.fitting.histogram_trees import RawTest
 from derand_torch.fitting.trees import MAX_MASK_BYTES, Node, compile_forest
 from derand_torch.kernels.forest import Columns
@@ -23,6 +25,8 @@ from derand_torch.kernels.heads import LabelModel, LinearLogits
 from derand_torch.kernels.projection import Grid
 from derand_torch.kernels.tree_logits import TreeLogits
 
+_TREE_TOLERANCE = 1e-4
+_LINEAR_TOLERANCE = 1e-3  # exact products round the features to about a millionth of their range
 _QUANTILES = 64  # further edges, so that the group's trees can use what the label's did not
 _UNSEEN = object()
 _SIGN = np.int64(-(2**63))
@@ -42,7 +46,51 @@ class _Coded:
     examples: np.ndarray
 
 
-def linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame: pd.DataFrame) -> Converted:
+def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
+    """The same chances from our kernels, as is checked on these rows; or else `Unconvertible`."""
+    frame = as_frame(X)
+    steps, last = steps_of(model.estimator)
+    if model.encoding is not None:
+        readings = encoded(model.encoding.features, frame)
+    else:
+        names = list(getattr(model.estimator, "feature_names_in_", []))
+        is_named = names and set(names) <= set(frame.columns)
+        columns = frame.columns.get_indexer(names) if is_named else range(frame.shape[1])
+        readings = [Reading(int(column)) for column in columns]
+    inputs = model.inputs(X)
+    for step in steps:
+        readings = through(step, readings)
+        inputs = step.transform(inputs)
+    if len(readings) != np.shape(inputs)[1]:
+        raise Unconvertible("its steps give other columns than their conversion does")
+
+    if booster := booster_of(last, inputs):
+        converted = _trees(booster, readings, frame, model.order)
+    else:
+        converted = _linear(*_coefficients(model, last), readings, frame)
+    x, _ = replace(blank, features=converted.features).feature_matrix(frame)
+    differences = np.abs(converted.kernel(torch.from_numpy(x)).numpy() - model.chances(X)).max(1)
+    if not differences.max() <= (_TREE_TOLERANCE if booster else _LINEAR_TOLERANCE):
+        raise Unconvertible(
+            f"its conversion's chances differ from its own by {differences.max():.2g}, "
+            f"in training row {differences.argmax()}"
+        )
+    return converted
+
+
+def _coefficients(model: OwnModel, last: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The weights `[classes, inputs]` and the biases of a linear model's logits."""
+    if not (hasattr(last, "coef_") and hasattr(last, "intercept_")):
+        raise Unconvertible(f"a {name_of(last)} is neither a linear model nor boosted trees")
+    weight = np.atleast_2d(last.coef_.toarray() if hasattr(last.coef_, "toarray") else last.coef_)
+    both = np.column_stack([weight, np.broadcast_to(last.intercept_, len(weight))]).astype(np.float64)
+    if len(both) == 1:
+        both = np.vstack([np.zeros_like(both), both])
+    both = model.sharpness * both[model.order]
+    return both[:, :-1], both[:, -1]
+
+
+def _linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame: pd.DataFrame) -> Converted:
     """The logits are `weight` `[classes, readings]` times the readings, plus `bias`."""
     features: list[Feature] = []
     parts = []
@@ -72,7 +120,7 @@ def linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame:
     return Converted(features, LinearLogits(grid, directions.weight, directions.unit, torch.from_numpy(bias)))
 
 
-def trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order: list[int]) -> Converted:
+def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order: list[int]) -> Converted:
     """Every test becomes one on a column's codes. `order` picks the classes from the booster's own."""
     readings = [_as_read(booster, place, reading) for place, reading in enumerate(readings)]
     tests: dict[int, list[RawTest]] = defaultdict(list)

@@ -1,19 +1,24 @@
 """What is known of training rows, in the user's own values, as the numbers that rates count."""
 
+import warnings
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError, nearest
+from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute
+from derand_torch.encoding.schema import Schema
+from derand_torch.encoding.target import Target
+from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.estimators import raw
+from derand_torch.estimators.numbering import class_indices, require_weight
 from derand_torch.kernels.output import Output
 from derand_torch.rates.labels import Labels, check_labels
 from derand_torch.rates.problem import Problem, columns_of
+from derand_torch.tables.text import MISSING, fold
 
 
 @dataclass(frozen=True)
@@ -43,21 +48,32 @@ class Known:
             sources.setdefault("group", list(columns))
         found = {name: raw.factorize([columns[part] for part in parts]) for name, parts in sources.items()}
         problem, attributes = _numbered(problem, found)
-        attributes |= {name: _class_of(column, classes, name) for name, column in earlier.items()}
+        attributes |= {name: class_indices(column, classes, name) for name, column in earlier.items()}
         in_rates = {"group"}.union(*columns_of(problem))  # other columns only form the intersections
         attributes = {name: codes for name, codes in attributes.items() if name in in_rates}
-        labels = Labels.of(_class_of(y, classes, "y"), attributes, sample_weight=_weights(sample_weight))
+        labels = Labels.of(class_indices(y, classes, "y"), attributes, sample_weight=_weights(sample_weight))
         check_labels(labels, Output("multiclass", len(classes)), ())
-        if labels.weight is not None and not labels.weight.any():
-            raise DerandError(
-                "sample_weight is zero in every row, from row 0 on. Give some a weight above 0."
-            )
+        require_weight(labels)
         return Known(problem, labels, sources, found["group"][1] if columns else [])
 
-
-def require_labels(y: np.ndarray) -> None:
-    if (missing := pd.isna(y)).any():
-        raise DerandError(f"y has no label in row {int(missing.argmax())}. Fill it in or remove the row.")
+    def schema(self, target: str, classes: list[Any]) -> Schema:
+        """Without features yet. It names the labels and groups so that an audit finds them in a file."""
+        attributes = {}
+        for name, sources in self.sources.items():
+            levels = self.problem.levels[name]
+            if codes := _codes_in_files(levels):
+                attributes[name] = Attribute(sources, levels, codes)
+            else:  # `certify` then matches the names exactly
+                warnings.warn(
+                    f"Some values of {name!r} differ only in letter case, or spell a missing value such as "
+                    "NA. Rename them if you will audit files, in which such values count as one.",
+                    DerandWarning,
+                    stacklevel=3,
+                )
+        kind = "binary" if len(classes) == 2 else "multiclass"
+        label_codes = {fold(label): code for code, label in enumerate(classes)}
+        references = columns_of(self.problem)[2]
+        return Schema(Target(target, kind, classes, label_codes), [], attributes, references)
 
 
 def positive_last(classes: list[Any], positive: Any) -> list[Any]:
@@ -70,21 +86,19 @@ def positive_last(classes: list[Any], positive: Any) -> list[Any]:
     return classes[::-1] if positive == classes[0] else classes
 
 
+def _codes_in_files(levels: list[str]) -> dict[str, int] | None:
+    """Each level's number by the name that it has in a file, or None if a file would merge some."""
+    codes = {}
+    for code, level in enumerate(levels):
+        parts = level.split(" & ")
+        if any(fold(part) in MISSING and fold(part) != "nan" for part in parts):
+            return None
+        codes[fold(" & ".join(MISSING_LEVEL if part == "nan" else part for part in parts))] = code
+    return codes if len(codes) == len(levels) else None
+
+
 def _weights(values: Any) -> Any:
     return values if values is None or isinstance(values, Tensor | list) else np.asarray(values)
-
-
-def _class_of(column: np.ndarray, classes: list[Any], name: str) -> Tensor:
-    codes, found = pd.factorize(column, use_na_sentinel=False)
-    known = [raw.name_of(label) for label in classes]
-    for label in found:
-        if raw.name_of(label) not in known:
-            raise DerandError(
-                f"{name} holds {raw.name_of(label)!r}, which is not a label. {nearest(label, known)}"
-            )
-    # `1` and `01` have one name, so a label is first looked for as it is.
-    places = [classes.index(each) if each in classes else known.index(raw.name_of(each)) for each in found]
-    return torch.tensor(places)[codes]
 
 
 def _numbered(

@@ -1,12 +1,10 @@
-"""The labels and groups of rows to certify on, numbered as the model and its problem number them."""
+"""Finds the labels and groups in raw rows to certify on, by a saved model's schema."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -15,11 +13,10 @@ from derand_torch.encoding.attributes import fit_attribute
 from derand_torch.encoding.derived import label_column
 from derand_torch.encoding.schema import Schema, with_missing
 from derand_torch.encoding.target import unlabelled
-from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.estimators import raw
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.guarantees.measured import needs_labels
 from derand_torch.rates.problem import Problem, columns_of
-from derand_torch.tables.text import column_of, find_columns, fold
+from derand_torch.tables.text import column_of, find_columns
 
 Columns = dict[str, Tensor]
 Levels = dict[str, list[str]]
@@ -103,35 +100,3 @@ def warn_of_unseen(name: str, codes: Tensor) -> None:
     if unseen := int((codes < 0).sum()):
         message = f"{unseen:,} rows have a {name} that training did not see. No gap covers them."
         warnings.warn(message, DerandWarning, stacklevel=3)
-
-
-def numbered(columns: Sequence[np.ndarray], known: Sequence[Any]) -> tuple[Tensor, list[str]]:
-    """Each row's index into the `known` names, and into those after them that only these rows have.
-
-    >>> numbered([np.array(["male", "X"])], ["Female", "Male"])
-    (tensor([1, 2]), ['Female', 'Male', 'X'])
-    """
-    rows, combinations = raw.factorize(columns)
-    found = [" & ".join(parts) for parts in combinations]
-    spellings = [raw.name_of(name) for name in known]
-    index = {fold(name): code for code, name in enumerate(spellings)}
-    index |= {name: code for code, name in enumerate(spellings)}
-    codes = [index.get(name, index.get(fold(name))) for name in found]
-    new = [name for name, code in zip(found, codes, strict=True) if code is None]
-    codes = [
-        len(known) + new.index(name) if code is None else code
-        for name, code in zip(found, codes, strict=True)
-    ]
-    return torch.tensor(codes)[rows], [*map(str, known), *new]
-
-
-def class_indices(column: np.ndarray, classes: Sequence[Any], name: str) -> Tensor:
-    if (missing := pd.isna(column)).any():
-        raise DerandError(
-            f"{name} has no label in row {int(missing.argmax())}. Fill it in or remove the row."
-        )
-    codes, names = numbered([column], classes)
-    if unknown := names[len(classes) :]:
-        hint = nearest(unknown[0], names[: len(classes)])
-        raise DerandError(f"{name} holds {unknown[0]!r}, which is not one of the model's labels. {hint}")
-    return codes

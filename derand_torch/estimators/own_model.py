@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn import config_context
@@ -19,15 +18,10 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 from derand_torch.encoding.frames import as_frame, typed_feature
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators import conversion
-from derand_torch.estimators.boosters import booster_of, library_of
-from derand_torch.estimators.conversion import Converted
-from derand_torch.estimators.readings import Reading, Unconvertible, encoded, through
+from derand_torch.estimators.boosters import library_of
 from derand_torch.rates.labels import Labels
 
 _FOLDS = 5
-_TREE_TOLERANCE = 1e-4
-_LINEAR_TOLERANCE = 1e-3  # exact products round the features to about a millionth of their range
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,7 @@ class OwnModel:
         if scores.ndim == 1:
             scores = np.column_stack([np.zeros_like(scores), scores])
         if scores.shape[1] != len(self.classes) or not np.isfinite(scores).all():
-            raise DerandError(f"{_name(estimator)} must give each row one finite score for each class.")
+            raise DerandError(f"{name_of(estimator)} must give each row one finite score for each class.")
         return scores[:, self.order]
 
     def chances_of(self, scores: np.ndarray) -> np.ndarray:
@@ -142,59 +136,15 @@ def fitted(
     return model, model.chances_of(scores)
 
 
-def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
-    """The same chances from our kernels, as is checked on these rows; or else `Unconvertible`."""
-    frame = as_frame(X)
-    steps, last = _steps(model.estimator)
-    if model.encoding is not None:
-        readings = encoded(model.encoding.features, frame)
-    else:
-        names = list(getattr(model.estimator, "feature_names_in_", []))
-        is_named = names and set(names) <= set(frame.columns)
-        columns = frame.columns.get_indexer(names) if is_named else range(frame.shape[1])
-        readings = [Reading(int(column)) for column in columns]
-    inputs = model.inputs(X)
-    for step in steps:
-        readings = through(step, readings)
-        inputs = step.transform(inputs)
-    if len(readings) != np.shape(inputs)[1]:
-        raise Unconvertible("its steps give other columns than their conversion does")
-
-    if booster := booster_of(last, inputs):
-        converted = conversion.trees(booster, readings, frame, model.order)
-    else:
-        converted = conversion.linear(*_coefficients(model, last), readings, frame)
-    x, _ = replace(blank, features=converted.features).feature_matrix(frame)
-    differences = np.abs(converted.kernel(torch.from_numpy(x)).numpy() - model.chances(X)).max(1)
-    if not differences.max() <= (_TREE_TOLERANCE if booster else _LINEAR_TOLERANCE):
-        raise Unconvertible(
-            f"its conversion's chances differ from its own by {differences.max():.2g}, "
-            f"in training row {differences.argmax()}"
-        )
-    return converted
-
-
-def _coefficients(model: OwnModel, last: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The weights `[classes, inputs]` and the biases of a linear model's logits."""
-    if not (hasattr(last, "coef_") and hasattr(last, "intercept_")):
-        raise Unconvertible(f"a {_name(last)} is neither a linear model nor boosted trees")
-    weight = np.atleast_2d(last.coef_.toarray() if hasattr(last.coef_, "toarray") else last.coef_)
-    both = np.column_stack([weight, np.broadcast_to(last.intercept_, len(weight))]).astype(np.float64)
-    if len(both) == 1:
-        both = np.vstack([np.zeros_like(both), both])
-    both = model.sharpness * both[model.order]
-    return both[:, :-1], both[:, -1]
-
-
-def _steps(estimator: Any) -> tuple[list[Any], Any]:
+def steps_of(estimator: Any) -> tuple[list[Any], Any]:
     """The transformers, and the classifier after them."""
     if isinstance(estimator, FrozenEstimator):
-        return _steps(estimator.estimator)
+        return steps_of(estimator.estimator)
     if hasattr(estimator, "best_estimator_"):
-        return _steps(estimator.best_estimator_)
+        return steps_of(estimator.best_estimator_)
     if not isinstance(estimator, Pipeline):
         return [], estimator
-    later, last = _steps(estimator[-1])
+    later, last = steps_of(estimator[-1])
     return [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")] + later, last
 
 
@@ -205,8 +155,8 @@ def _last_step(estimator: Any) -> Any:
     return _last_step(estimator.estimator) if hasattr(estimator, "refit") else estimator
 
 
-def _name(estimator: Any) -> str:
-    return type(_steps(estimator)[1]).__name__
+def name_of(estimator: Any) -> str:
+    return type(steps_of(estimator)[1]).__name__
 
 
 def _warn_if_fitted(estimator: Any) -> None:
@@ -232,7 +182,7 @@ def _weight_argument(estimator: Any, labels: Labels) -> dict[str, np.ndarray]:
     if labels.weight is None:
         return {}
     if not has_fit_parameter(_last_step(estimator), "sample_weight"):
-        message = f"{_name(estimator)} takes no sample_weight, so the weights count in the rates alone."
+        message = f"{name_of(estimator)} takes no sample_weight, so the weights count in the rates alone."
         warnings.warn(message, DerandWarning, stacklevel=4)
         return {}
     prefix = ""

@@ -1,4 +1,4 @@
-"""The rows that other libraries' models take, as numbers to hash.
+"""Users' rows and columns in any container, as numbers to hash or as names.
 
 Each cell is read by its value alone, because pandas infers other types for one row than for many.
 """
@@ -37,11 +37,16 @@ def count(rows: Any) -> int:
     return rows.shape[0] if hasattr(rows, "shape") else len(rows)
 
 
+def plain(values: Any) -> Any:
+    """Tensors, on whichever device, as arrays."""
+    if isinstance(values, dict):
+        return {name: plain(column) for name, column in values.items()}
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+
+
 def numbers(result: Any, rows: int) -> np.ndarray:
     """What a user's function returned for `rows` rows, as float64 `[rows, width]`."""
-    values = np.array(
-        result.detach().cpu().numpy() if isinstance(result, Tensor) else result, np.float64, ndmin=1
-    )
+    values = np.array(plain(result), np.float64, ndmin=1)
     if len(values) != rows or values.ndim > 2:
         raise DerandError(
             f"The model gave shape {list(values.shape)} for {rows} rows. It must answer each row."

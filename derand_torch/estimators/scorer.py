@@ -12,7 +12,8 @@ import torch
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.estimators import raw
 from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
-from derand_torch.estimators.known import Known, positive_last, require_labels
+from derand_torch.estimators.known import Known, positive_last
+from derand_torch.estimators.numbering import require_labels
 from derand_torch.estimators.outside import ThresholdMembers
 from derand_torch.estimators.stable import Groups, Outside, StableModel
 from derand_torch.fitting import pipeline

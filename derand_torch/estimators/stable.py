@@ -1,5 +1,6 @@
 """A stochastic model from outside torch, with its coin replaced by one of the strategies."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError, nearest
 from derand_torch.estimators import raw
+from derand_torch.estimators.deciding import Decided
 from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import ByMember, Deterministic, Vote
@@ -50,8 +52,8 @@ class Outside:
 
     `scores(X, group)` gives what the members read of each row, `[rows, ...]`. Its `group` is the rows' index
     into `groups`, or None if the model does not use any. The outcomes are `classes` (by default numbered),
-    or in regression the members' `values(X)`. `columns` are those of X in training. With `passes_groups`,
-    `group` is instead whatever the caller gave.
+    or in regression the members' `values(X)`. `columns` are those of X in training. Where `scores` calls
+    the user's own `function`, `group` is instead whatever the caller gave.
     """
 
     scores: Callable[[Any, Any], np.ndarray]
@@ -59,7 +61,13 @@ class Outside:
     values: Callable[[Any], np.ndarray] | None = None
     groups: Groups | None = None
     columns: Sequence[Any] | None = None
-    passes_groups: bool = False
+    function: Callable[..., Any] | None = None
+
+    @property
+    def reads_groups(self) -> bool:
+        if self.function is None:
+            return self.groups is not None
+        return "sensitive_features" in inspect.signature(self.function).parameters
 
 
 class StableModel:
@@ -74,7 +82,7 @@ class StableModel:
         problem: Problem | None = None,
     ) -> None:
         self.strategy = strategy
-        self.problem_ = problem
+        self._problem = problem
         self._outside = outside
         self._rows = rows
         self._module = module
@@ -90,10 +98,9 @@ class StableModel:
             return (outside.values(X) * chances).cumsum(1)[:, -1]
         outcome = chances.argmax(1)
         if isinstance(self._module, ByMember):
-            contested = np.flatnonzero(
-                chances.max(1) < 1
-            )  # reading a row's cells costs most, so only these are
-            outcome[contested] = self._decide(self._module, X, contested, scores, group, key)
+            # Reading a row's cells costs most, so only those of contested rows are read.
+            contested = np.flatnonzero(chances.max(1) < 1)
+            outcome[contested] = self._by_hash(self._module, X, contested, scores, group, key)
         if outside.values:
             return outside.values(X)[np.arange(len(outcome)), outcome]
         return outcome if outside.classes is None else np.asarray(outside.classes)[outcome]
@@ -102,7 +109,17 @@ class StableModel:
         """The stochastic model's chance of each class (in regression, member): `[rows, outcomes]`."""
         return self._chances(self._scores(X, sensitive_features)[0])
 
-    def _decide(
+    def _decided(self, X: Any, group: Any, key: Any, problem: Problem) -> Decided:
+        """For `certify`, which has groups and keys also where the model takes none."""
+        outside = self._outside
+        sensitive_features = group if outside.reads_groups else None
+        predicted = self.predict(X, sensitive_features, None if self._rows.clustered else key)
+        classes = outside.classes
+        if classes is None and not outside.values:
+            classes = range(self.probabilities(X, sensitive_features).shape[1])
+        return Decided.of(predicted, classes, problem)
+
+    def _by_hash(
         self, module: ByMember, X: Any, rows: np.ndarray, scores: Tensor, group: np.ndarray | None, key: Any
     ) -> np.ndarray:
         if key is None:
@@ -122,7 +139,7 @@ class StableModel:
         """What the members read, and the numbers that stand for the rows' groups in the hash."""
         outside = self._outside
         rows = raw.count(X)
-        if outside.passes_groups and sensitive_features is not None:
+        if outside.function is not None and sensitive_features is not None:
             columns = pd.DataFrame(raw.columns_in(sensitive_features, rows, "sensitive_features"))
             numbers = torch.cat(list(raw.matrices(columns, np.arange(rows)))).numpy()
             return torch.from_numpy(outside.scores(X, sensitive_features)), numbers

@@ -23,7 +23,7 @@ _FORMAT_2_RATES = {"cost", "fnr", "tnr"}
 
 @runtime_checkable
 class _Convertible(Protocol):
-    def as_model(self) -> Model: ...
+    def _as_model(self) -> Model: ...
 
 
 def save(
@@ -42,7 +42,7 @@ def save(
         strategy: The strategy that made the model, or its name.
     """
     if isinstance(model, _Convertible):
-        model = model.as_model()
+        model = model._as_model()
     if isinstance(model, Deterministic):
         model = Model(model)
     if not isinstance(model, Model):

@@ -81,11 +81,11 @@ def test_a_typed_frame_keeps_every_column_and_its_type(boosted, typed):
     assert boosted.score(frame, y) > 0.75
     assert (boosted.predict_score(frame) > 0.5).tolist() != (decisions == "yes").tolist()
     assert log_loss(y, boosted.predict_score(frame)) < 0.45
-    schema = boosted.as_model().schema
+    schema = boosted._as_model().schema
     types = ["number", "number", "date", "category", "boolean", "category", "number"]
     assert schema.input_types == dict(zip(frame, types, strict=True))
     assert set(schema.features[3].levels) == {"NA", "EU", "eu", "?", "01", "1"}
-    assert boosted.problem_.levels["group"] == ["Female", "Male"]
+    assert boosted._as_model().problem.levels["group"] == ["Female", "Male"]
 
 
 def test_a_row_gets_one_decision_alone_in_a_batch_and_after_pickling(boosted, typed):
@@ -135,7 +135,7 @@ def test_loading_needs_no_boosting_library(converted, tmp_path):
 def test_a_saved_model_finds_its_labels_and_groups_for_a_certificate(boosted, typed):
     frame, y, sex = (part[::2] for part in typed)
     gap = demographic_parity_difference(y == "yes", boosted.predict(frame) == "yes", sensitive_features=sex)
-    by_name = certify(boosted.as_model(), pd.concat([frame, y, sex], axis=1))
+    by_name = certify(boosted._as_model(), pd.concat([frame, y, sex], axis=1))
     for certificate in (by_name, certify(boosted, frame, y, sex)):
         assert certificate.constraints[0].value == pytest.approx(gap)
 
@@ -190,7 +190,7 @@ def test_three_classes_with_names(loans, estimator):
     names = np.array(["low", "medium", "high"])[y]
     constraint = "gap(positive_rate(label='high')) <= 0.03"
     model = dr.Classifier(estimator, constraint, smoothing=False).fit(frame, names, sex)
-    decisions = model.as_model().predict(frame)
+    decisions = model._as_model().predict(frame)
     assert demographic_parity_difference(y, decisions == "high", sensitive_features=sex) <= 0.05
     assert (decisions == names).mean() > 0.5
     assert (model.classes_[model.predict_score(frame).argmax(1)] == names).mean() > 0.5
@@ -209,7 +209,7 @@ def test_the_positive_label_may_be_the_lesser(numbers):
     X, y, _ = numbers
     frozen = FrozenEstimator(LogisticRegression().fit(X, y))
     model = dr.Classifier(frozen, "tpr() >= 0.95", positive=0, smoothing=False).fit(X, y)
-    assert recall_score(y, model.as_model().predict(X), pos_label=0) >= 0.95
+    assert recall_score(y, model._as_model().predict(X), pos_label=0) >= 0.95
     assert np.allclose(model.predict_score(X), frozen.predict_proba(X)[:, 0], atol=1e-4)
 
 
@@ -264,7 +264,7 @@ def test_the_advice_for_rows_decided_by_lot_works():
     ):
         lottery = dr.from_scorer(scorer, X, y, sex, problem=dr.Problem(constraints))
     model = dr.Classifier(FrozenEstimator(scorer), constraints).fit(X, y, sex)
-    assert model.as_model().explain(X).probability.between(0, 1, "neither").mean() < 0.2
+    assert model._as_model().explain(X).probability.between(0, 1, "neither").mean() < 0.2
     assert model.score(X, y) > (lottery.predict(X) == y).mean() + 0.03
 
 

@@ -27,7 +27,8 @@ from derand_torch.encoding.features import Ranks
 from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
-from derand_torch.estimators.own_model import OwnModel, convert
+from derand_torch.estimators.conversion import convert
+from derand_torch.estimators.own_model import OwnModel
 from derand_torch.estimators.readings import Unconvertible
 
 XGBClassifier = pytest.importorskip("xgboost").XGBClassifier

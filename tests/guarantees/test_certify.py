@@ -127,10 +127,9 @@ def test_wrappers_take_text_labels_and_groups():
         )
 
 
-def test_anything_with_predict_classes_and_a_problem():
+def test_anything_with_predict_and_classes():
     class Estimator:
         classes_ = np.array(["cat", "dog", "fox"])
-        problem_ = dr.Problem("tpr(label='fox', group='b & 1') >= 0.1")
 
         def predict(self, rows):
             return self.classes_[rows[:, :3].argmax(1)]
@@ -139,7 +138,9 @@ def test_anything_with_predict_classes_and_a_problem():
     y = Estimator.classes_[rows[:, 1:4].argmax(1)]
     groups = pd.DataFrame({"side": np.where(rows[:, 4] > 0, "a", "b"), "number": GROUP})
     chosen = (y == "fox") & (groups["side"] == "b") & (groups["number"] == 1)
-    found = certify(Estimator(), rows, y, groups)
+    found = certify(
+        Estimator(), rows, y, groups, problem=dr.Problem("tpr(label='fox', group='b & 1') >= 0.1")
+    )
     assert found.constraints[0].value == pytest.approx((Estimator().predict(rows)[chosen] == "fox").mean())
 
 
@@ -151,7 +152,7 @@ def test_mistakes_are_named(module, saved):
         ((module, X, Y[:5], GROUP), {}, "900 rows"),
         ((module, X, None, GROUP), {}, "Pass them as y"),
         ((module, X, Y), {}, "'group'"),
-        ((module, X, REPAID, GROUP), {}, "not one of the model's labels"),
+        ((module, X, REPAID, GROUP), {}, "not a label of the model"),
         ((module, X[:0], Y[:0], GROUP[:0]), {}, "no rows"),
         ((module, X, Y, GROUP), {"confidence": 95}, "confidence"),
         ((module, X, Y, GROUP), {"sample_weight": -torch.ones(900)}, "sample_weight"),
