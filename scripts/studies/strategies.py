@@ -1,4 +1,4 @@
-"""The figures and the plot of docs/strategies.md. Needs COMPAS and Law School, and takes a few minutes.
+"""The strategies' figures and plot in docs/. Needs COMPAS and Law School, and takes a few minutes.
 
 Seed s sets the split, the training and the hash.
 """
