@@ -26,6 +26,7 @@ from derand_torch.rates.expressions import Basic, spell
 from derand_torch.rates.inequalities import Inequalities, inequalities
 from derand_torch.rates.labels import Labels, check_labels
 from derand_torch.rates.levels import groups_of
+from derand_torch.rates.linear_forms import largest
 from derand_torch.rates.problem import Problem, columns_of, output_of, rates_of
 
 _ROUNDING = 1e-8  # a violation below this comes from the arithmetic, not from any row
@@ -203,27 +204,30 @@ class CompiledProblem:
         """The objective, with its sign set so that lower is better."""
         if isinstance(mean := self.problem.objective, ClassMean):
             return -MEANS[mean.name](self.values(terms)[..., self.class_rates])
-        return _largest(self.goal(terms))
+        return largest(self.goal.peaks(terms))
 
     def violation(self, terms: Tensor) -> Tensor:
         """The largest excess; zero for a problem without constraints."""
         if not len(self.limits):
             return terms.new_zeros(terms.shape[:-1])
-        return _rounded(_largest(self.excess(terms)[..., self.stated]))
+        return _rounded(largest(self._peaks(terms)[0]))
+
+    def distance(self, terms: Tensor) -> Tensor:
+        """The root of the squared excesses' sum. Unlike the violation, it falls whichever limit is eased."""
+        return self.limits.squared_excess(self._plain(terms)).sqrt()
 
     def figures(self, terms: Tensor) -> Figures:
         rates = self.values(terms)
-        excess = self.excess(terms)
+        peaks, owner = self._peaks(terms)
         worst = torch.full((len(self.problem.constraints),), -torch.inf, dtype=torch.float64)
-        worst = worst.scatter_reduce(
-            0, self.owner[self.stated], excess[self.stated].nan_to_num(-torch.inf, neginf=-torch.inf), "amax"
-        )
-        gaps = (rates[self.linear.pairs[:, 0]] - rates[self.linear.pairs[:, 1]]).abs()
+        worst = worst.scatter_reduce(0, owner, peaks.nan_to_num(-torch.inf, neginf=-torch.inf), "amax")
+        excess = _rounded(torch.where(worst.isinf(), torch.nan, worst))
+        gaps = rates.take(self.linear.pairs).diff()[:, 0].abs()
         return Figures(
             objective=self.loss(terms).item() * (-1 if self.problem.maximize else 1),
-            violation=self.violation(terms).item(),
-            disparity=_largest(gaps).item() if len(gaps) else torch.nan,
-            excess=_rounded(torch.where(worst.isinf(), torch.nan, worst)),
+            violation=largest(excess).item() if len(self.limits) else 0.0,
+            disparity=largest(gaps).item() if len(gaps) else torch.nan,
+            excess=excess,
             rates=rates,
         )
 
@@ -232,6 +236,12 @@ class CompiledProblem:
         if missing.any():
             rate = self.rates[int(missing.nonzero()[0])]
             raise DerandError(f"{_undefined(rate, rows)}. Add such rows, or use a rate that they have.")
+
+    def _peaks(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """Excesses among which is each constraint's largest, and their constraints."""
+        places = self.limits.peak_places
+        is_stated = places < self.stated.stop
+        return self.limits.peaks(self._plain(terms))[..., is_stated], self.owner[places[is_stated]]
 
     def _plain(self, terms: Tensor) -> Tensor:
         """Terms whose denominators are one. A ratio of no accepted rows counts as missed, not as unknown."""
@@ -246,11 +256,6 @@ def _undefined(rate: Basic, rows: str = "training") -> str:
     return (
         f"{rate} is undefined: the {rows} rows{where and f' with {where}'} include no {rate.definition.needs}"
     )
-
-
-def _largest(values: Tensor) -> Tensor:
-    largest = torch.where(values.isnan(), -torch.inf, values).amax(-1)
-    return torch.where(largest.isinf(), torch.nan, largest)
 
 
 def _rounded(excess: Tensor) -> Tensor:

@@ -9,12 +9,11 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.rates.basic import tpr
 from derand_torch.rates.class_means import ClassMean
-from derand_torch.rates.expressions import Basic, Value
-from derand_torch.rates.linear_forms import Expander, LinearForms
+from derand_torch.rates.expressions import Basic, Constraint, Value
+from derand_torch.rates.linear_forms import ONE, Expander, LinearForm, LinearForms
 from derand_torch.rates.problem import Problem, expressions_of
 
 _LEAST_ACCEPTED = 0.01  # of the positives: a precision bound may not be met by accepting nobody
-_ONE = -1  # the term that is always one
 
 
 @dataclass(frozen=True)
@@ -51,34 +50,50 @@ def inequalities(
         class_rates = [expander.number(tpr(label=label)) for label in classes]
     else:
         goal = expander.expand(problem.objective, -1.0 if problem.maximize else 1.0)
-    expanded = [expander.expand(constraint.excess) for constraint in problem.constraints]
+    expanded = [
+        expander.bounded_gap(each.excess) or expander.expand(each.excess) for each in problem.constraints
+    ]
     rates = list(expander.index)
 
-    rows = []
-    owners = []
-    guards = {}
+    parts = []
     pairs = []
+    guards = {}
     for owner, forms in enumerate(expanded):
-        for weights, constant in forms:
-            constant_term = _ONE
-            if ratios := [i for i in weights if rates[i].definition.ratio]:
-                if len(weights) > 1:
-                    raise DerandError(
-                        f"In {problem.constraints[owner]}: {rates[ratios[0]].definition.name}() can be "
-                        "compared only with a number. Give each group a bound of its own."
-                    )
-                constant_term = len(rates) + ratios[0]  # cross-multiplied by the denominator
-                guards[constant_term] = owner
-            rows.append(weights | {constant_term: constant})
-            owners.append(owner)
-            if len(weights) == 2 and min(weights.values()) < 0 < max(weights.values()):
-                pairs.append(list(weights))
+        if isinstance(forms, LinearForms):
+            parts.append(forms)
+            pairs.append(forms.index[:, :2])
+            continue
+        rows = [_row(form, rates, problem.constraints[owner]) for form in forms]
+        parts.append(LinearForms.of(rows))
+        pairs.append(_compared(forms))
+        guards |= {term: owner for row in rows for term in row if term >= len(rates)}
+    owners = torch.arange(len(parts)).repeat_interleave(torch.tensor(list(map(len, parts)), dtype=torch.long))
     return Inequalities(
         rates,
         class_rates,
-        goal=LinearForms.of([weights | {_ONE: constant} for weights, constant in goal]),
-        limits=LinearForms.of(rows + [{term: -1.0, _ONE: _LEAST_ACCEPTED} for term in guards]),
-        owner=torch.tensor([*owners, *guards.values()], dtype=torch.long),
-        stated=slice(len(rows)),
-        pairs=torch.tensor(pairs, dtype=torch.long).view(-1, 2),
+        goal=LinearForms.of([weights | {ONE: constant} for weights, constant in goal]),
+        limits=LinearForms.join(
+            [*parts, LinearForms.of([{term: -1.0, ONE: _LEAST_ACCEPTED} for term in guards])]
+        ),
+        owner=torch.cat([owners, torch.tensor(list(guards.values()), dtype=torch.long)]),
+        stated=slice(len(owners)),
+        pairs=torch.cat([_compared([]), *pairs]),
     )
+
+
+def _row(form: LinearForm, rates: Sequence[Basic], constraint: Constraint) -> dict[int, float]:
+    """A form's weights by term. A bound on a ratio is multiplied through by its denominator."""
+    weights, constant = form
+    ratios = [i for i in weights if rates[i].definition.ratio]
+    if ratios and len(weights) > 1:
+        raise DerandError(
+            f"In {constraint}: {rates[ratios[0]].definition.name}() can be "
+            "compared only with a number. Give each group a bound of its own."
+        )
+    return weights | {len(rates) + ratios[0] if ratios else ONE: constant}
+
+
+def _compared(forms: Sequence[LinearForm]) -> Tensor:
+    """The pairs of rates that these forms set against each other."""
+    pairs = [list(own) for own, _ in forms if len(own) == 2 and min(own.values()) < 0 < max(own.values())]
+    return torch.tensor(pairs, dtype=torch.long).view(-1, 2)

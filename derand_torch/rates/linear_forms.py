@@ -14,9 +14,10 @@ from torch.nn.functional import pad
 from derand_torch.errors import DerandError
 from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value, restricted
 
+ONE = -1  # the term that is always one
 MAX_FORMS = 400_000
 _MAX_WEIGHTS = 2_000_000
-_FEWEST_IN_SPREAD = 4  # groups. Fewer have no more pairs than ends
+_FEWEST_IN_SPREAD = 6  # groups. With fewer, going through the pairs is as quick
 
 LinearForm = tuple[dict[int, float], float]  # weights by the index of a rate, and a constant
 
@@ -56,6 +57,18 @@ class Expander:
             return self.expand(rate.inner, weight) + self.expand(rate.inner, -weight)
         return self._gap(rate, weight)
 
+    def bounded_gap(self, excess: Rate) -> "LinearForms | None":
+        """If `excess` is one gap less its bound, the forms that `expand` gives, without a loop over pairs."""
+        whole = Sum.of(excess)
+        if len(whole.terms) != 1:
+            return None
+        ((weight, gap),) = whole.terms
+        if not isinstance(gap, Gap) or weight <= 0 or gap.rate.definition.ratio:
+            return None
+        pairs = torch.cat([torch.tensor(rates)[ordered_pairs(len(rates))] for rates in self._compared(gap)])
+        weights = torch.tensor([weight * gap.factor, -weight, whole.constant], dtype=torch.float64)
+        return LinearForms(pad(pairs, (0, 1), value=ONE), weights.repeat(len(pairs), 1))
+
     def _size(self, rate: Rate) -> int:
         if isinstance(rate, Sum):
             return math.prod(self._size(term) for _, term in rate.terms)
@@ -79,15 +92,18 @@ class Expander:
         return forms
 
     def _gap(self, gap: Gap, weight: float) -> list[LinearForm]:
+        pairs = (pair for rates in self._compared(gap) for pair in permutations(rates, 2))
+        return [({a: weight * gap.factor, b: -weight}, 0.0) for a, b in pairs]
+
+    def _compared(self, gap: Gap) -> list[list[int]]:
+        """For each class that the gap covers, the numbers of the groups' rates."""
         groups = self.groups[gap.by]
-        rate = gap.rate
         if len(groups) < 2:
             raise DerandError(f"{gap} compares groups, but the column {gap.by!r} holds only one.")
-        forms: list[LinearForm] = []
-        for label in self._labels(rate):
-            numbers = [self.number(restricted(replace(rate, label=label), {gap.by: g})) for g in groups]
-            forms += [({a: weight * gap.factor, b: -weight}, 0.0) for a, b in permutations(numbers, 2)]
-        return forms
+        return [
+            [self.number(restricted(replace(gap.rate, label=label), {gap.by: group})) for group in groups]
+            for label in self._labels(gap.rate)
+        ]
 
 
 class Spread(NamedTuple):
@@ -96,6 +112,27 @@ class Spread(NamedTuple):
     forms: slice
     high: "LinearForms"  # [G]: a pair's first rate, with all that the pairs share
     low: "LinearForms"  # [G]: its second rate, whose weight is negative
+
+    def largest(self, terms: Tensor) -> Tensor:
+        """Over the pairs whose rates are both known; NaN if there is none."""
+        high = self.high(terms)
+        return torch.where((~high.isnan()).sum(-1) > 1, largest(high) + largest(self.low(terms)), torch.nan)
+
+    def squared_excess(self, terms: Tensor) -> Tensor:
+        """The sum of squares of the forms that are above zero, from running sums over the sorted `low`."""
+        high = self.high(terms)
+        low = self.low(terms)
+        with_itself = (high + low).nan_to_num(0.0).clamp(min=0).square()
+        low = low.nan_to_num(-torch.inf, neginf=-torch.inf).sort(descending=True).values
+        partners = torch.searchsorted(-low, high.nan_to_num(-torch.inf, neginf=-torch.inf))
+        sums, squares = (pad(each.cumsum(-1), (1, 0)).gather(-1, partners) for each in (low, low.square()))
+        return (partners * high.square() + 2 * high * sums + squares - with_itself).nansum(-1).clamp(min=0)
+
+
+def largest(values: Tensor) -> Tensor:
+    """Along the last axis, of those that are not NaN."""
+    most = values.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(-1)
+    return most.nan_to_num(posinf=torch.nan, neginf=torch.nan)
 
 
 def ordered_pairs(count: int) -> Tensor:
@@ -113,7 +150,7 @@ class LinearForms:
     @staticmethod
     def of(rows: Sequence[dict[int, float]]) -> "LinearForms":
         width = max(map(len, rows), default=1)
-        index = [[*row, *[-1] * (width - len(row))] for row in rows]
+        index = [[*row, *[ONE] * (width - len(row))] for row in rows]
         weight = [[*row.values(), *[0.0] * (width - len(row))] for row in rows]
         return LinearForms(
             torch.tensor(index, dtype=torch.long).view(-1, width),
@@ -123,7 +160,7 @@ class LinearForms:
     @staticmethod
     def join(parts: Sequence["LinearForms"]) -> "LinearForms":
         width = max(part.index.shape[1] for part in parts)
-        index = [pad(part.index, (0, width - part.index.shape[1]), value=-1) for part in parts]
+        index = [pad(part.index, (0, width - part.index.shape[1]), value=ONE) for part in parts]
         weight = [pad(part.weight, (0, width - part.index.shape[1])) for part in parts]
         return LinearForms(torch.cat(index), torch.cat(weight))
 
@@ -137,9 +174,38 @@ class LinearForms:
         """`[..., terms]` to `[..., forms]`."""
         return (terms[..., self.index] * self.weight).sum(-1)
 
+    def peaks(self, terms: Tensor) -> Tensor:
+        """As a call, but with only the largest form of each spread. `peak_places` says where each is from."""
+        spread = (each.largest(terms)[..., None] for each in self.spreads)
+        return torch.cat([self._singles(terms), *spread], dim=-1)
+
+    @cached_property
+    def peak_places(self) -> Tensor:
+        is_single = torch.ones(len(self), dtype=torch.bool)
+        for spread in self.spreads:
+            is_single[spread.forms] = False
+        starts = torch.tensor([spread.forms.start for spread in self.spreads], dtype=torch.long)
+        return torch.cat([is_single.nonzero()[:, 0], starts])
+
+    def squared_excess(self, terms: Tensor) -> Tensor:
+        """The sum of squares of the forms that are above zero."""
+        of_singles = self._singles(terms).nan_to_num(0.0).clamp(min=0).square().sum(-1)
+        return sum((spread.squared_excess(terms) for spread in self.spreads), of_singles)
+
+    @property
+    def work(self) -> int:
+        """How many forms `peaks` evaluates."""
+        return len(self._singles) + sum(2 * len(spread.high) for spread in self.spreads)
+
+    @cached_property
+    def _singles(self) -> "LinearForms":
+        return self[self.peak_places[: len(self.peak_places) - len(self.spreads)]]
+
     @cached_property
     def spreads(self) -> list[Spread]:
         """They are read off the forms, so a gap whose pairs have been given unlike margins is none."""
+        if len(self) < _FEWEST_IN_SPREAD * (_FEWEST_IN_SPREAD - 1):
+            return []
         lengths = self.index[:, 0].unique_consecutive(return_counts=True)[1]
         starts = lengths.cumsum(0) - lengths
         found: list[Spread] = []

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.rates.linear_forms import LinearForms, ordered_pairs
+from derand_torch.rates.linear_forms import LinearForms
 
 TOLERANCE = 1e-9
 _BATCH = 200  # rows that enter the program at once
+_ALL = slice(None)
 _OBJECTIVE, _SLACK = 0, 1  # the first variables. One for each spread follows, and then the members' weights
 _OPTIONS: dict[str, bool | float | str] = {
     "output_flag": False,
@@ -33,9 +34,6 @@ class Program:
 
     Only the limits that a solution breaks enter it. Simplex returns a vertex, so with m inequalities and a
     linear goal at most m + 1 members have weight.
-
-    Attributes:
-        terms: Those of the members so far, `[members, terms]`.
     """
 
     def __init__(
@@ -48,9 +46,9 @@ class Program:
         penalty: float = 1.0,
         least_slack: float = 0.0,
     ) -> None:
-        self.terms = torch.zeros(0, dtype=torch.float64)
+        self._terms = np.zeros((0, 0))
         self._rows = _Rows(goal, limits, room, elastic)
-        self._active = torch.zeros(0, dtype=torch.long)  # the rows that have entered, in their order there
+        self._active = np.zeros(0, np.int64)  # the rows that have entered, in their order there
         self._own = self._rows.own.shape[1]
         self._highs = highspy.Highs()
         for option, value in _OPTIONS.items():
@@ -61,11 +59,17 @@ class Program:
         self._highs.changeColBounds(_SLACK, least_slack, np.inf)
         self._highs.addRow(1.0, 1.0, 0, [], [])  # the weights' sum
 
+    @property
+    def terms(self) -> Tensor:
+        """Those of the members so far, `[members, terms]`."""
+        return torch.from_numpy(self._terms)
+
     def add(self, terms: Tensor) -> None:
         """Further members, `[members, terms]`."""
-        count = len(terms)
-        self.terms = torch.cat([self.terms, terms])
-        columns = torch.cat([terms.new_ones(count, 1), self._rows.forms[self._active](terms)], dim=1)
+        new = terms.numpy()
+        count = len(new)
+        self._terms = np.concatenate([self._terms.reshape(-1, new.shape[1]), new])
+        columns = np.concatenate([np.ones((count, 1)), self._rows.forms(new, self._active)], axis=1)
         self._highs.addCols(
             count, np.zeros(count), np.zeros(count), np.full(count, np.inf), *_sparse(columns)
         )
@@ -73,28 +77,29 @@ class Program:
     def solve(self) -> Mixture:
         rows = self._rows
         if not len(self._active):
-            self._enter(rows.first(self.terms.mean(0)))
+            self._enter(rows.first(self._terms.mean(0)))
         while True:
-            own, weights, duals = self._run()
-            if len(self._active) == len(rows.forms):
+            own, weights, of_active = self._run()
+            if len(self._active) == len(rows.room):
                 break
-            excess = (rows.forms(weights @ self.terms) + rows.own @ own - rows.room).index_fill(
-                0, self._active, 0
-            )
-            worst = excess.topk(min(len(excess), _BATCH))
-            if worst.values[0] <= TOLERANCE:
+            excess = rows.forms(weights @ self._terms) + rows.own @ own - rows.room
+            excess[self._active] = 0
+            broken = np.flatnonzero(excess > TOLERANCE)
+            if not len(broken):
                 break
-            self._enter(worst.indices[worst.values > TOLERANCE])
-        duals = duals.new_zeros(len(rows.forms)).index_copy(0, self._active, duals)
-        return Mixture(weights / weights.sum(), own[_SLACK].item(), rows.multipliers(duals))
+            self._enter(broken[np.argsort(-excess[broken])[:_BATCH]])
+        duals = np.zeros(len(rows.room))
+        duals[self._active] = of_active
+        multipliers = torch.from_numpy(rows.multipliers(duals))
+        return Mixture(torch.from_numpy(weights / weights.sum()), float(own[_SLACK]), multipliers)
 
-    def _enter(self, new: Tensor) -> None:
+    def _enter(self, new: np.ndarray) -> None:
         rows = self._rows
-        self._active = torch.cat([self._active, new])
-        matrix = torch.cat([rows.own[new], rows.forms[new](self.terms).T], dim=1)
-        self._highs.addRows(len(new), np.full(len(new), -np.inf), rows.room[new].numpy(), *_sparse(matrix))
+        self._active = np.concatenate([self._active, new])
+        matrix = np.concatenate([rows.own[new], rows.forms(self._terms, new).T], axis=1)
+        self._highs.addRows(len(new), np.full(len(new), -np.inf), rows.room[new], *_sparse(matrix))
 
-    def _run(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The program's own variables, the members' weights, and the active rows' duals."""
         self._highs.run()
         if self._highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
@@ -104,64 +109,80 @@ class Program:
             reason = self._highs.modelStatusToString(status)
             raise DerandError(f"The linear program over the snapshots was not solved: {reason}")
         solution = self._highs.getSolution()
-        values = torch.from_numpy(np.array(solution.col_value))
-        duals = torch.from_numpy(-np.array(solution.row_dual)[1:])
-        return values[: self._own], values[self._own :].clamp(min=0), duals.clamp(min=0)
+        values = np.array(solution.col_value)
+        duals = -np.array(solution.row_dual)[1:]
+        return values[: self._own], np.maximum(values[self._own :], 0), np.maximum(duals, 0)
 
 
 class _Rows:
     """The goal and the limits as `forms`(terms) + `own` @ the program's own variables ≤ `room`.
 
     A spread over G groups takes 2G rows in place of its G(G − 1), with a variable v: high ≤ v and low ≤ −v.
+    They are held in NumPy, whose calls cost a fraction of torch's on so few numbers.
     """
 
     def __init__(
         self, goal: LinearForms, limits: LinearForms, room: Tensor | None, elastic: Tensor | None
     ) -> None:
-        forms = LinearForms.join([goal, limits])
-        sides = torch.zeros(len(forms), 3, dtype=torch.float64)  # the two first variables, and the room
-        sides[: len(goal), _OBJECTIVE] = -1
-        sides[len(goal) :, _SLACK] = -1 if elastic is None else -elastic.double()
-        sides[len(goal) :, -1] = 0 if room is None else room
-        self._spreads = [
-            each for each in forms.spreads if (sides[each.forms] == sides[each.forms.start]).all()
-        ]
-        self._is_single = torch.ones(len(forms), dtype=torch.bool)
-        for spread in self._spreads:
-            self._is_single[spread.forms] = False
+        count = len(goal) + len(limits)
+        rooms = np.zeros(count)
+        own = np.zeros((count, 2))
+        rooms[len(goal) :] = 0 if room is None else room.numpy()
+        own[: len(goal), _OBJECTIVE] = -1
+        own[len(goal) :, _SLACK] = -1 if elastic is None else -elastic.double().numpy()
 
-        parts = [forms[self._is_single]]
-        own = [torch.nn.functional.pad(sides[self._is_single], (0, len(self._spreads)))]
-        for spread, v in zip(self._spreads, torch.eye(len(self._spreads)), strict=True):
-            side = sides[spread.forms.start]
-            parts += [spread.high, spread.low]
-            own += [
-                end.expand(len(spread.high), -1) for end in (torch.cat([side, -v]), torch.cat([0 * side, v]))
-            ]
-        self._sizes = [len(part) for part in parts]
-        self.forms = LinearForms.join(parts)
-        first, self.room, of_spreads = torch.cat(own).tensor_split([2, 3], dim=1)
-        self.room = self.room[:, 0]
-        self.own = torch.cat([first, of_spreads], dim=1)
+        self._is_single = np.ones(count, bool)
+        self._spreads = []
+        for first, forms in ((0, goal), (len(goal), limits)):
+            for spread in forms.spreads:
+                places = slice(first + spread.forms.start, first + spread.forms.stop)
+                if np.ptp(rooms[places]) == np.ptp(own[places, _SLACK]) == 0:
+                    self._spreads.append(spread._replace(forms=places))
+                    self._is_single[places] = False
 
-    def first(self, terms: Tensor) -> Tensor:
+        singles = np.flatnonzero(self._is_single)
+        of_goal, of_limits = map(torch.from_numpy, np.split(self._is_single, [len(goal)]))
+        ends = [end for spread in self._spreads for end in (spread.high, spread.low)]
+        joined = LinearForms.join([goal[of_goal], limits[of_limits], *ends])
+        self._index = joined.index.numpy()
+        self._weight = joined.weight.numpy()
+        self._starts = np.cumsum([len(singles), *map(len, ends)])
+        self.room = np.zeros(len(joined))
+        self.own = np.zeros((len(joined), 2 + len(self._spreads)))
+        self.room[: len(singles)] = rooms[singles]
+        self.own[: len(singles), :2] = own[singles]
+        for number, spread in enumerate(self._spreads):
+            high, low = self._ends(number)
+            self.room[high] = rooms[spread.forms.start]
+            self.own[high, :2] = own[spread.forms.start]
+            self.own[high, 2 + number] = -1
+            self.own[low, 2 + number] = 1
+
+    def forms(self, terms: np.ndarray, rows: np.ndarray | slice = _ALL) -> np.ndarray:
+        return (terms[..., self._index[rows]] * self._weight[rows]).sum(-1)
+
+    def first(self, terms: np.ndarray) -> np.ndarray:
         """The rows to start with: all of the goal and the spreads, and the limits that `terms` break most."""
-        is_limit = ~self.own.index_fill(1, torch.tensor(_SLACK), 0).any(1)
-        excess = torch.where(is_limit, self.forms(terms) - self.room, torch.inf)
-        return excess.topk(min(len(excess), int((~is_limit).sum()) + _BATCH)).indices.sort().values
+        is_needed = np.delete(self.own, _SLACK, axis=1).any(1)
+        excess = np.where(is_needed, np.inf, self.forms(terms) - self.room)
+        return np.sort(np.argsort(-excess)[: is_needed.sum() + _BATCH])
 
-    def multipliers(self, duals: Tensor) -> Tensor:
+    def multipliers(self, duals: np.ndarray) -> np.ndarray:
         """For the forms as they were given. A spread's pairs share out what its ends have, in proportion."""
-        single, *ends = duals.split(self._sizes)
-        multipliers = duals.new_zeros(len(self._is_single)).masked_scatter(self._is_single, single)
-        for spread, high, low in zip(self._spreads, ends[::2], ends[1::2], strict=True):
-            first, second = ordered_pairs(len(high)).T
-            multipliers[spread.forms] = high[first] * low[second] / low.sum().clamp(min=1e-300)
+        multipliers = np.zeros(len(self._is_single))
+        multipliers[self._is_single] = duals[: self._starts[0]]
+        for number, spread in enumerate(self._spreads):
+            high, low = (duals[end] for end in self._ends(number))
+            shares = np.outer(high, low / max(low.sum(), 1e-300))
+            multipliers[spread.forms] = shares[~np.eye(len(high), dtype=bool)]
         return multipliers
 
+    def _ends(self, spread: int) -> tuple[slice, slice]:
+        start, middle, stop = self._starts[2 * spread : 2 * spread + 3]
+        return slice(start, middle), slice(middle, stop)
 
-def _sparse(matrix: Tensor) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+
+def _sparse(matrix: np.ndarray) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
     """Its rows as HiGHS takes them: the number of entries, where each row starts, the places, the values."""
-    dense = matrix.numpy()
-    row, place = dense.nonzero()
-    return len(row), np.searchsorted(row, np.arange(len(dense))), place, dense[row, place]
+    row, place = matrix.nonzero()
+    return len(row), np.searchsorted(row, np.arange(len(matrix))), place, matrix[row, place]

@@ -93,18 +93,6 @@ def test_a_growing_program_agrees_with_scipy_on_every_pair(name, groups, uneven_
         assert (forms @ multipliers).min() == pytest.approx(least, abs=1e-7)  # strong duality
 
 
-def test_gaps_are_found_among_the_forms_and_keep_their_largest():
-    labels, decisions = random_members(4, 6, 10)
-    compiled = CompiledProblem.of(dr.Problem(dr.error() <= 0.4, dr.equalized_odds(0.05)), 1, labels)
-    terms = compiled.terms(compiled.table(decisions, labels))
-    assert [spread.forms for spread in compiled.limits.spreads] == [slice(1, 31), slice(31, 61)]
-    for forms, high, low in compiled.limits.spreads:
-        torch.testing.assert_close(
-            high(terms).amax(1) + low(terms).amax(1), compiled.limits[forms](terms).amax(1)
-        )
-    assert not compiled.limits[2:60].spreads
-
-
 def test_exact_parity_counts_as_met():
     _, figures, _ = solve(dr.Problem(dr.equalized_odds(0)), *random_members(0, 3, 40))
     assert figures.violation <= 0
