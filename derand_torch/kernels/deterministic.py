@@ -158,6 +158,10 @@ class ByMember(Deterministic, tag="by_member"):
         cluster, position = self.selector(batch)
         return self._member_at(position), cluster
 
+    def chooser(self, votes: Tensor) -> Callable[[Tensor], Tensor]:
+        """`choose` for rows whose positions will be drawn many times."""
+        return lambda position: self.choose(votes, position)
+
     def choose(self, votes: Tensor, position: Tensor) -> Tensor:
         """As `decide`, from every member's votes."""
         return votes[torch.arange(len(votes), device=votes.device), self._member_at(position)]
@@ -173,9 +177,13 @@ class ByProbability(ByMember, tag="by_probability"):
         return self.choose(self.members(batch), self.selector(batch)[1])
 
     def choose(self, votes: Tensor, position: Tensor) -> Tensor:
+        return self.chooser(votes)(position)
+
+    def chooser(self, votes: Tensor) -> Callable[[Tensor], Tensor]:
         mass = self.members.mass(votes, self.weights)
-        position = position.double()
-        return (mass[:, 0] > position).long() if mass.shape[1] == 1 else class_at(position, mass)
+        if mass.shape[1] == 1:
+            return lambda position: (mass[:, 0] > position.double()).long()
+        return lambda position: class_at(position.double(), mass)
 
     def trace(self, batch: ProjectedBatch, votes: Tensor, decision: Tensor) -> tuple[Tensor, Tensor]:
         """The class's interval is shared out among the members that vote for it, in their order."""

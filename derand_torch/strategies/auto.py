@@ -7,7 +7,7 @@ import torch
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.rows import count_members, count_model
+from derand_torch.solvers.rows import Rows, count_members, count_model
 from derand_torch.strategies.balanced import Balanced
 from derand_torch.strategies.base import FitData, Strategy, single
 from derand_torch.strategies.best_iterate import pool_of
@@ -19,6 +19,7 @@ from derand_torch.strategies.varbin import VarBin
 
 _CLUSTERS = (16, 64, 256, 1024)
 _ROWS_PER_CLUSTER = 4
+_MOST_TERMS = 2**25  # of all members on all clusters, which is 256 MB
 
 
 class _Candidate(NamedTuple):
@@ -58,14 +59,20 @@ class Auto(Strategy):
         if shortfall(chosen) == (unavoidable, good_loss):
             reason = "it does as well as the ensemble by itself"
         else:
-            tried = [chosen, *(judge(n, s.fit(ensemble, data)) for n, s in self._strategies(len(rows)))]
+            terms_per_cluster = len(ensemble.members) * len(stochastic)
+            most_clusters = min(len(rows) // _ROWS_PER_CLUSTER, _MOST_TERMS // terms_per_cluster)
+            tried = [chosen]
+            for family in self._families(most_clusters):
+                for name, strategy in family:
+                    tried.append(judge(name, strategy.fit(ensemble, data)))
+                    if shortfall(tried[-1]) == (unavoidable, good_loss):
+                        break
             # A lone snapshot may be a constant: it meets any parity, but keeps nothing of the ensemble.
             if chosen.loss > max(candidate.loss for candidate in tried[1:]) + self.tolerance:
                 tried = tried[1:]
             least = min(map(shortfall, tried))
             finalists = [candidate for candidate in tried if shortfall(candidate) == least]
-            neighbours = Neighbours(rows, ensemble.members.grid.width)
-            chosen = max(finalists, key=lambda candidate: neighbours.orderliness(candidate.model))
+            chosen = _most_orderly(finalists, rows, ensemble.members.grid.width)
             passing = sum(candidate.violation <= 0 for candidate in tried)
             reason = f"{passing} of {len(tried)} candidates met the constraints, and "
             if not passing:
@@ -79,17 +86,23 @@ class Auto(Strategy):
         chosen.model.origin = {"chose": chosen.name, "note": f"chose {chosen.name}: {reason}"}
         return chosen.model
 
-    def _strategies(self, rows: int) -> Iterator[tuple[str, Strategy]]:
-        yield "threshold", Threshold()
-        for clusters in (
-            count for count in _CLUSTERS if count <= max(_CLUSTERS[0], rows // _ROWS_PER_CLUSTER)
-        ):
-            yield (
-                f"balanced with {clusters} clusters",
-                Balanced(seed=self.seed, clusters=clusters, strict=True),
-            )
+    def _families(self, most_clusters: int) -> Iterator[list[tuple[str, Strategy]]]:
+        """Each is in falling order of orderliness, so none need be tried after one that is good enough."""
+        yield [("threshold", Threshold())]
+        counts = [count for count in _CLUSTERS if count <= max(_CLUSTERS[0], most_clusters)]
+        yield [
+            (f"balanced with {count} clusters", Balanced(seed=self.seed, clusters=count, strict=True))
+            for count in counts
+        ]
         for strategy in (VarBin, LSH, Hashing):
-            yield strategy.name, strategy(seed=self.seed)
+            yield [(strategy.name, strategy(seed=self.seed))]
+
+
+def _most_orderly(finalists: list[_Candidate], rows: Rows, width: int) -> _Candidate:
+    if len(finalists) == 1:
+        return finalists[0]
+    neighbours = Neighbours(rows, width)
+    return max(finalists, key=lambda candidate: neighbours.orderliness(candidate.model))
 
 
 def _best_snapshot(ensemble: Ensemble, data: FitData, compiled: CompiledProblem) -> Deterministic:

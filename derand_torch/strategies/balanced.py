@@ -15,6 +15,8 @@ from derand_torch.strategies.cancelling import cancelling_choices
 from derand_torch.strategies.clustering import fit_clusters
 from derand_torch.strategies.repair import repaired
 
+_FORMS = 2**18  # evaluated at once
+
 
 @dataclass(frozen=True, kw_only=True)
 class Balanced(Strategy):
@@ -59,7 +61,8 @@ def _terms_by_cluster(
             bins = clusters(batch) * cells + compiled.cells(part)
             table += tally(events, bins, clusters.count * cells, part.weight).cpu()
     table = table.view(len(members), clusters.count, cells, -1)
-    return compiled.terms(table, whole=compiled.row_counts(rows.labels)).transpose(0, 1)
+    whole = compiled.row_counts(rows.labels)
+    return torch.stack([compiled.terms(own, whole) for own in table], dim=1)
 
 
 def _assign(compiled: CompiledProblem, terms: Tensor, weights: Tensor, strict: bool) -> Tensor:
@@ -68,16 +71,18 @@ def _assign(compiled: CompiledProblem, terms: Tensor, weights: Tensor, strict: b
     No member is preferred for staying near the ensemble. The search would then offset that member's bias
     with the few clusters that are extreme by chance, and drift more on new rows.
     """
-    expected = (terms * weights[:, None]).sum(1, keepdim=True)
-    errors = terms - expected
+    expected = weights @ terms
     by_weight = weights.argsort(descending=True, stable=True)  # of members that agree, the heaviest is used
-    effects = torch.cat([errors / compiled.term_sizes, compiled.goal(errors) / compiled.goal_size], dim=2)
-    finalists = by_weight[cancelling_choices(effects[:, by_weight])]
+    errors = terms.index_select(1, by_weight).sub_(expected[:, None])
+    moving = (terms != terms[:, :1]).flatten(0, 1).any(0)  # most denominators are the same for all members
+    of_rates = errors[..., moving] / compiled.term_sizes[moving]
+    effects = torch.cat([of_rates, compiled.goal(errors) / compiled.goal_size], dim=2)
+    finalists = by_weight[cancelling_choices(effects)]
     if not strict:
         return finalists[0]
-    totals = torch.zeros(len(finalists), terms.shape[2], dtype=torch.float64)
-    for options, chosen in zip(terms, finalists.T, strict=True):
-        totals += options[chosen]
-    violations = torch.cat([compiled.violation(some) for some in totals.split(64)])
-    allowed = max(0.0, compiled.violation(expected.sum((0, 1))).item())  # the ensemble's own
+    places = finalists + torch.arange(len(terms)) * terms.shape[1]
+    totals = torch.nn.functional.embedding_bag(places, terms.flatten(0, 1), mode="sum")
+    at_once = max(64, _FORMS // max(1, compiled.limits.work))
+    violations = torch.cat([compiled.violation(some) for some in totals.split(at_once)])
+    allowed = max(0.0, compiled.violation(expected.sum(0)).item())  # the ensemble's own
     return repaired(compiled, terms, finalists[violations.clamp(min=allowed).argmin()], allowed)

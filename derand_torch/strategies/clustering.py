@@ -77,17 +77,15 @@ def hyperplanes(space: Space, count: int, generator: torch.Generator) -> Tree:
 
 def tree(space: Space, count: int, generator: torch.Generator) -> Tree:
     """Each level splits every node in two, along a direction of wide spread within the nodes."""
-    x = space.x
-    node = torch.zeros(len(space.x), dtype=torch.long)
+    x = space.x - space.x.mean(0)
+    node = torch.zeros(len(x), dtype=torch.long)
     weights = []
     cuts = [x.new_zeros(1).double()]
     for depth, weight in enumerate(space.random_directions(_depth(count), generator)):
-        spread = x - _means(x, node, 2**depth)[node]
         for _ in range(_POWER_ROUNDS):
-            weight = torch.nn.functional.normalize((spread @ weight) @ spread, dim=0)
+            weight = torch.nn.functional.normalize(_centred(x @ weight, node) @ x, dim=0)
         values = space.project(weight[None])[1][:, 0]
-        members = values[node.argsort(stable=True)].split(node.bincount(minlength=2**depth).tolist())
-        cuts.append(torch.cat([_widest_cut(inside) for inside in members]))
+        cuts.append(_widest_cuts(values, node, 2**depth))
         weights.append(weight)
         node = 2 * node + (values > cuts[-1][node])
     return Tree(space.cpu_grid.directions(torch.stack(weights)), torch.cat(cuts))
@@ -121,15 +119,31 @@ def fit_clusters(name: str, space: Space, count: int, generator: torch.Generator
     return fit(space, count, generator).to(space.grid.scale.device)
 
 
-def _widest_cut(values: Tensor) -> Tensor:
-    """The cut that leaves the least variance within its two sides. It tends to fall where rows are sparse."""
-    ordered = values.sort().values
-    if len(ordered) < 2 or ordered[0] == ordered[-1]:
-        return ordered[:1].sum(0, keepdim=True) + 1
-    below = torch.arange(1, len(ordered))
-    between = (ordered - ordered.mean()).cumsum(0)[:-1].square() / (below * (len(ordered) - below))
-    best = (between * (ordered.diff() > 0)).argmax(0, keepdim=True)
-    return (ordered[best] + ordered[best + 1]) / 2
+def _widest_cuts(values: Tensor, node: Tensor, nodes: int) -> Tensor:
+    """For each node, the cut that leaves the least variance within its sides. It falls where rows are sparse.
+
+    A node whose values are all alike keeps them on one side.
+    """
+    order = values.argsort()
+    order = order[node[order].argsort(stable=True)]
+    values = values[order]
+    node = node[order]
+    sizes = node.bincount(minlength=nodes)
+    below = torch.arange(1, len(node) + 1) - (sizes.cumsum(0) - sizes)[node]
+    above = sizes[node] - below
+    following = values.roll(-1)
+    # Each node's centred values sum to zero, so one running sum serves them all.
+    between = _centred(values, node).cumsum(0).square() / (below * above)
+    between = torch.where((above > 0) & (following > values), between, -1.0)
+    is_best = between == between.new_zeros(nodes).scatter_reduce(0, node, between, "amax")[node]
+    beyond = values.new_zeros(nodes).scatter_reduce(0, node, values, "amax", include_self=False) + 1
+    return beyond.scatter_reduce(0, node[is_best], (values + following)[is_best] / 2, "amin")
+
+
+def _centred(values: Tensor, node: Tensor) -> Tensor:
+    """Less the mean of their node."""
+    means = node.bincount(values.double()) / node.bincount()
+    return values - means.to(values.dtype).index_select(0, node)
 
 
 def _depth(count: int) -> int:

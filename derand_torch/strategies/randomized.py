@@ -74,8 +74,7 @@ class Randomized(Strategy):
         """The first `seeds` draws that pass on the training rows, topped up with the closest others."""
         compiled = data.require_compiled("strict")
         trial = Trial(model, compiled, data.rows)
-        work = trial.contested_rows * compiled.events + len(compiled.limits)
-        most = min(_MOST_DRAWS, max(_FEWEST_DRAWS, _WORK // work)) if trial.contested_rows else 1
+        most = min(_MOST_DRAWS, max(_FEWEST_DRAWS, _WORK // trial.work)) if trial.contested_rows else 1
         tried: list[Selector] = []
         misses: list[float] = []
         for selector in islice(draws, max(data.most_draws or most, self.seeds)):

@@ -7,6 +7,7 @@ from derand_torch.rates.compiled import CompiledProblem
 
 _MOST_MOVES = 40
 _WORK = 2**21  # inequalities evaluated to choose one move
+_SORTING = 16  # what a form costs in a spread, whose ends are sorted
 _OBJECTIVE_WEIGHT = 0.05  # enough to choose among moves that help the constraints alike
 
 
@@ -15,7 +16,8 @@ def repaired(compiled: CompiledProblem, terms: Tensor, choice: Tensor, allowed: 
     clusters, members, _ = terms.shape
     every = torch.arange(clusters)
     choice = choice.clone()
-    stride = -(-clusters * members * max(1, len(compiled.limits)) // _WORK)
+    forms = max(1, min(len(compiled.limits), _SORTING * compiled.limits.work))
+    stride = -(-clusters * members * forms // _WORK)
     best = choice.clone()
     least = torch.inf
     for step in range(_MOST_MOVES):
@@ -37,5 +39,4 @@ def repaired(compiled: CompiledProblem, terms: Tensor, choice: Tensor, allowed: 
 
 
 def _cost(compiled: CompiledProblem, terms: Tensor) -> Tensor:
-    excess = compiled.excess(terms).nan_to_num(0.0).clamp(min=0)
-    return excess.norm(dim=-1) + _OBJECTIVE_WEIGHT * compiled.loss(terms) / compiled.goal_size
+    return compiled.distance(terms) + _OBJECTIVE_WEIGHT * compiled.loss(terms) / compiled.goal_size

@@ -15,7 +15,6 @@ class Trial:
     """
 
     def __init__(self, model: ByMember, compiled: CompiledProblem, rows: Rows) -> None:
-        self._model = model
         self._compiled = compiled
         self._contested = []
         members = model.members
@@ -26,7 +25,7 @@ class Trial:
             settled.append(compiled.table(votes[~contested, :1], labels[~contested])[0])
             if contested.any():
                 batch = members.project(inputs[contested], labels[contested].key, model.selector)
-                self._contested.append((batch, votes[contested], labels[contested]))
+                self._contested.append((batch, model.chooser(votes[contested]), labels[contested]))
         self._settled = torch.stack(settled).sum(0)
 
     @property
@@ -40,9 +39,9 @@ class Trial:
 
     def table(self, selector: Selector) -> torch.Tensor:
         table = self._settled
-        for batch, votes, labels in self._contested:
+        for batch, choose, labels in self._contested:
             _, position = selector(batch)
-            table = table + self._compiled.table(self._model.choose(votes, position)[:, None], labels)[0]
+            table = table + self._compiled.table(choose(position)[:, None], labels)[0]
         return table
 
     def violation(self, selector: Selector) -> float:

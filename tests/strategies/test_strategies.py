@@ -13,7 +13,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.cancelling import cancelling_choices
-from derand_torch.strategies.clustering import CLUSTERINGS, Space, fit_clusters
+from derand_torch.strategies.clustering import CLUSTERINGS, Space, _widest_cuts, fit_clusters
 from derand_torch.strategies.orderliness import Neighbours
 from derand_torch.strategies.repair import repaired
 
@@ -175,3 +175,20 @@ def test_no_centre_is_a_training_row():
 def test_bad_settings_name_the_fix(make, message):
     with pytest.raises(dr.DerandError, match=message):
         make()
+
+
+def test_each_nodes_cut_leaves_the_least_variance_of_all_its_cuts():
+    random = torch.Generator().manual_seed(0)
+    node = torch.cat([torch.randint(4, (300,), generator=random), torch.tensor([5, 5, 6])])
+    values = torch.randn(303, generator=random, dtype=torch.float64).round(decimals=1) + 100 * node
+    values[node == 5] = 7.0
+    cuts = _widest_cuts(values, node, 8)
+    for each in range(4):
+        own = values[node == each]
+        distinct = own.unique()
+
+        def left(cut, own=own):
+            return sum((side - side.mean()).square().sum() for side in (own[own < cut], own[own > cut]))
+
+        assert cuts[each] == min((distinct[1:] + distinct[:-1]) / 2, key=left)
+    assert (values < cuts[node])[node > 4].all()
