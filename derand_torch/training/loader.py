@@ -10,6 +10,7 @@ from torch import Tensor
 
 from derand_torch.kernels.devices import has_float64
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.training.sparse_rows import remember
 
 _PASS_ROWS = 2**16
 _RUN = 16  # consecutive rows that a minibatch takes together, so that reading from disk is not all seeks
@@ -55,6 +56,7 @@ class TensorBatches:
         batch = (
             self.data[self._share].map(lambda x: x.contiguous().to(self.trainer.strategy.root_device)).args
         )
+        remember(batch[0])
         return lambda _: batch
 
     def _minibatches(self, size: int) -> Callable[[int], tuple[Any, ...]]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from derand_torch.arguments import checked
 from derand_torch.rates.problem import Problem, has_heads
+from derand_torch.training.sparse_rows import product
 
 _RIDGE = 1e-2  # of the mean variance: rare features are not blown up to full size
 
@@ -44,15 +45,15 @@ class WhitenedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        product = torch.mv(x, weight[0])[:, None] if len(weight) == 1 else x @ weight.T
-        return product + (self.intercept - weight @ self.mean)
+        return product(x, weight) + (self.intercept - weight @ self.mean)
 
     @torch.no_grad()
     def folded(self) -> nn.Linear:
         """The same function as a plain layer. Snapshots are taken of this."""
-        layer = nn.utils.skip_init(nn.Linear, len(self.mean), len(self.intercept), device=self.mean.device)
-        layer.weight.copy_(self.weight)
-        layer.bias.copy_(self.intercept - self.weight @ self.mean)
+        weight = self.weight
+        layer = nn.Linear(len(self.mean), len(self.intercept), device="meta")  # so it draws no random numbers
+        layer.weight = nn.Parameter(weight.expand(len(self.intercept), -1).clone())
+        layer.bias = nn.Parameter(self.intercept - weight @ self.mean)
         return layer
 
 
