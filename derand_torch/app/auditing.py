@@ -22,6 +22,7 @@ from derand_torch.guarantees.provenance import noting_reuse
 from derand_torch.guarantees.statement import Statement
 from derand_torch.guarantees.subgroups import Metric, Partition, Units
 from derand_torch.kernels.hashing import fingerprint
+from derand_torch.progress import counted, stage
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
@@ -53,6 +54,7 @@ class Audited:
     fingerprints: Tensor
 
     @staticmethod
+    @stage("Reading and deciding the rows")
     def read(model: Model, path: str, options: ReadOptions, constraints: Sequence[str] = ()) -> "Audited":
         """`constraints` take the place of those that the model was trained with."""
         if (schema := model.schema) is None:
@@ -78,6 +80,7 @@ class Audited:
         file = Path(path).expanduser()
         return Audited(model, schema, compiled, file, frame, labels, y is not None, decisions, fingerprints)
 
+    @stage("Auditing")
     def statement(self, confidence: float) -> Statement:
         certificate = self._certificate(slice(None), confidence)
         with self.path.open("rb") as file:
@@ -90,7 +93,7 @@ class Audited:
         column = column_of(self.frame, name)
         statements = {
             period: Statement(self._certificate(torch.from_numpy(rows), confidence))
-            for period, rows in periods_of(column).items()
+            for period, rows in counted("Auditing periods", periods_of(column).items())
         }
         return Periods(str(column.name), statements)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from derand_torch import __version__
 from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.progress import tell
 
 COMMANDS = {
     "train": "train, derandomize and track a model; takes Hydra overrides",
@@ -93,4 +94,4 @@ def _dispatch(argv: list[str]) -> int | None:
 def _show_ours(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
     """Libraries' warnings are for developers, who get them with PYTHONWARNINGS=default."""
     if issubclass(category, DerandWarning):
-        print(f"Warning: {message}", file=sys.stderr)
+        tell(f"Warning: {message}")

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import lightning as L
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from derand_torch.app.advice import advice_on_a_miss, aims_to_meet
@@ -27,31 +25,6 @@ def _console(**settings: Any) -> Console:
 
 def say(text: str = "") -> None:
     _console(soft_wrap=True).print(text)
-
-
-class ProgressBar(L.Callback):
-    """Lightning's own bars cost more than a step of a linear model."""
-
-    def __init__(self, title: str) -> None:
-        columns = (f"{title:<10}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        self._progress = Progress(*columns, console=_console(stderr=True), refresh_per_second=4)
-
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._task = self._progress.add_task("", total=trainer.max_steps, completed=trainer.global_step)
-        if trainer.is_global_zero:
-            if trainer.global_step:
-                say(f"Resuming from the checkpoint at step {trainer.global_step}.")
-            self._progress.start()
-
-    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
-        self._progress.update(self._task, completed=trainer.global_step)
-
-    def on_train_end(self, trainer: L.Trainer, *args: Any) -> None:
-        if self._progress.live.is_started:
-            self._progress.stop()
-
-    def on_exception(self, trainer: L.Trainer, *args: Any) -> None:
-        self.on_train_end(trainer)
 
 
 def show_dataset(dataset: Dataset, with_columns: bool) -> None:

@@ -13,6 +13,7 @@ from derand_torch.fitting.evidence import frontier, measure
 from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.progress import stage
 from derand_torch.rates.compiled import Figures
 from derand_torch.saving.folder import DESCRIPTION
 from derand_torch.solvers.ensemble import Ensemble
@@ -68,6 +69,7 @@ class Outcome(Setup):
         return unmet(self.compiled, self.figures(method, split))
 
 
+@stage("Measuring the models")
 def outcome_of(setup: Setup, name: str, fitted: Fitted, notes: list[str]) -> Outcome:
     setup = fitted.setup
     # Scores that the members share are computed once for all the models.

@@ -14,6 +14,7 @@ from derand_torch.app.outcome import Outcome
 from derand_torch.app.report import PLOTS, write_report
 from derand_torch.app.settings import Config
 from derand_torch.fitting.calibration import calibrate
+from derand_torch.progress import counted, stage
 from derand_torch.rates.problem import Problem
 from derand_torch.saving.folder import DESCRIPTION, WEIGHTS
 from derand_torch.saving.reasons import ordinary_values
@@ -28,6 +29,7 @@ def planned_files(strategies: Iterable[str]) -> list[str]:
     return [*models, *_EVIDENCE, *(f"plots/{name}.png" for name in PLOTS)]
 
 
+@stage("Writing the run's files")
 def write_files(out: Path, outcome: Outcome, problem: Problem) -> None:
     _write_models(out / "models", outcome, problem)
     outcome = outcome.saved_in(out / "models")
@@ -43,7 +45,8 @@ def write_files(out: Path, outcome: Outcome, problem: Problem) -> None:
     text = json.dumps(outcome.certificate.to_json(), indent=1, ensure_ascii=False, allow_nan=False)
     (out / "certificate.json").write_text(text + "\n", encoding="utf-8")
     (out / "config.yaml").write_text(config_text(outcome.config), encoding="utf-8")
-    write_report(outcome, out)
+    with stage("Drawing the report"):
+        write_report(outcome, out)
 
 
 def _write_models(folder: Path, outcome: Outcome, problem: Problem) -> None:
@@ -51,10 +54,13 @@ def _write_models(folder: Path, outcome: Outcome, problem: Problem) -> None:
     schema = outcome.dataset.schema
     # A network is surer of its own training rows than it may be of others.
     held_out = outcome.rows.get("val", outcome.rows["train"])
-    for name, model in outcome.models.items():
+    ordinary = {}  # most strategies keep the whole ensemble, and these depend on nothing else
+    for name, model in counted("Saving the models", outcome.models.items()):
         calibrate(model, held_out)
-        ordinary = ordinary_values(model, schema, outcome.dataset.splits["train"].x)
-        model.origin = {**model.origin, "ordinary": ordinary}
+        ensemble = model.members, *model.weights.tolist()
+        if ensemble not in ordinary:
+            ordinary[ensemble] = ordinary_values(model, schema, outcome.dataset.splits["train"].x)
+        model.origin = {**model.origin, "ordinary": ordinary[ensemble]}
         save(model, folder / name, schema=schema, problem=problem, strategy=name)
 
 

@@ -7,6 +7,7 @@ from derand_torch.app.settings import Config, build_task
 from derand_torch.app.tasks import Task
 from derand_torch.encoding.prepare import Dataset
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.progress import stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
@@ -21,6 +22,7 @@ class Setup:
     rows: dict[str, Rows]  # by split
 
     @staticmethod
+    @stage("Reading and encoding the rows")
     def of(config: Config) -> "Setup":
         task = build_task(config)
         dataset = build_dataset(config, task)

@@ -18,6 +18,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from derand_torch.app.report.dashboard import EXPERIMENT_TAGS
 from derand_torch.app.tracking_uri import STORE, database, tracking_uri
 from derand_torch.errors import DerandError
+from derand_torch.progress import stage
 
 if TYPE_CHECKING:
     from derand_torch.app.outcome import Outcome
@@ -37,6 +38,7 @@ def reaching(consequence: str) -> Iterator[None]:
         ) from error
 
 
+@stage("Opening MLflow")
 def connect() -> MlflowClient:
     # By default MLflow waits minutes for a dead server.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
@@ -68,6 +70,7 @@ class Run:
             with suppress(Exception):  # the store may be what failed, and that error is the one to show
                 self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
 
+    @stage("Tracking in MLflow")
     def finish(self, outcome: "Outcome", files: Path, out: Path, tags: dict[str, str]) -> None:
         """Log the figures and `files`, a folder with nothing but the run's own. `out` may hold more."""
         from derand_torch.saving.mlflow_model import log_mlflow_model  # reading runs back needs no torch

@@ -9,8 +9,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from derand_torch.app.cache import Entry
 from derand_torch.app.checkpoints import checkpointing
-from derand_torch.app.console import ProgressBar
 from derand_torch.app.setup import Setup
+from derand_torch.app.steps import ShownSteps
 from derand_torch.arguments import optional
 from derand_torch.encoding.prepare import Split
 from derand_torch.errors import DerandError
@@ -43,7 +43,7 @@ def fit_module(
         settings = dict(_SEARCH_SETTINGS)
         steps = 1
     saver, plugin = checkpointing(entry.running, config["checkpoint_seconds"])
-    bar = [ProgressBar(title)] if settings.pop("enable_progress_bar", True) else []
+    bar = [ShownSteps(title)] if settings.pop("enable_progress_bar", True) else []
     # The entry comes before the strategies, so that their failure loses no training.
     trainer = _trainer(settings, steps, [lagrangian, entry, *bar, *after, saver], plugin)
     loaders = {

@@ -11,15 +11,13 @@ import numpy as np
 import platformdirs
 
 from derand_torch.errors import DerandError
+from derand_torch.progress import counted
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def embed(texts: Sequence[str]) -> np.ndarray:
     """One float32 vector a text. The cache holds hashes and vectors, never the texts."""
-    from rich.console import Console
-    from rich.progress import track
-
     path = platformdirs.user_cache_path("derand_torch", ensure_exists=True) / "embeddings.sqlite"
     keys = [hashlib.sha256(f"{MODEL}\n{text}".encode()).digest() for text in texts]
     with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as store:
@@ -28,7 +26,7 @@ def embed(texts: Sequence[str]) -> np.ndarray:
         query = "SELECT key, vector FROM vectors WHERE key = ?"
         vectors = dict(row for key in keys for row in store.execute(query, [key]))
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in vectors}
-        for key in track(new, "Embedding text", console=Console(stderr=True), disable=len(new) < 100):
+        for key in counted("Embedding text", new):
             # One text a call: padding in a batch would change the last bits, and so the row's hash.
             vectors[key] = _model().encode(new[key], show_progress_bar=False).astype("<f4").tobytes()
             store.execute("INSERT OR REPLACE INTO vectors VALUES (?, ?)", [key, vectors[key]])

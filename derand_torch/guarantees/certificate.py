@@ -12,6 +12,7 @@ from derand_torch.guarantees.occam import risk
 from derand_torch.guarantees.selection import Price, is_drawn, price
 from derand_torch.guarantees.verdicts import Assessment, Verdict, assess
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.progress import counted
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
@@ -129,7 +130,7 @@ def certify(
         raise DerandError(f"There are no {rows_name} rows to certify on.")
     lottery = None if ensemble is None else Lottery(ensemble, compiled, rows)
     entries = {}
-    for name, model in models.items():
+    for name, model in counted("Certifying", models.items()):
         measured = Measured(compiled, rows.decisions(model), rows.labels)
         drift, no_drift = lottery.drift(model, measured.table, delta, data) if lottery else (None, {})
         hammer, no_hammer = _hammer(model, compiled, ensemble, validation, confidence)

@@ -179,7 +179,7 @@ def _requirements(model: Model) -> list[str]:
     embeds = model.schema and any(isinstance(feature, Text) for feature in model.schema.features)
     # A local suffix such as +cpu names a build that package indexes do not have.
     pinned = [f"{name}=={version(name).split('+')[0]}" for name in _NEEDS]
-    return [*pinned, "rich", "sentence-transformers"] if embeds else pinned
+    return [*pinned, "sentence-transformers"] if embeds else pinned
 
 
 def _signature(model: Model, unread: Sequence[str]) -> Any:

@@ -18,6 +18,7 @@ from derand_torch.fitting.generalising import missed_on
 from derand_torch.fitting.history import History
 from derand_torch.fitting.sampling import MAX_ROWS, gather
 from derand_torch.fitting.usage import Usage
+from derand_torch.progress import stage
 from derand_torch.rates.problem import intercept, is_regression
 from derand_torch.solvers.base import Solver
 from derand_torch.solvers.ensemble import Ensemble
@@ -179,7 +180,8 @@ class Lagrangian(L.Callback):
 
         def read(one_pass: Pass) -> Rows:
             batches = recorder.batches(one_pass(trainer))
-            return processes.pooled(gather(batches, self._max_rows, not is_regression(problem)))
+            with stage("Gathering the rows"):
+                return processes.pooled(gather(batches, self._max_rows, not is_regression(problem)))
 
         if is_held_out:
             list(recorder.batches(islice(training_pass(trainer), 1)))  # the network is learnt from training
@@ -223,6 +225,7 @@ class Lagrangian(L.Callback):
         if doubt:
             warnings.warn(doubt, DerandWarning, stacklevel=2)
 
+    @stage("Fitting the scores and searching for members")
     def _search(self, trainer: L.Trainer, module: Searching) -> None:
         def read(one_pass: Pass) -> Rows:
             batches = (module.rows_in(on_device(trainer, batch)) for batch in one_pass(trainer))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from derand_torch.app.commands.reading import add_read_flags, read_options
 from derand_torch.errors import DerandError
+from derand_torch.progress import stage
 
 if TYPE_CHECKING:
     from derand_torch.app.auditing import Audited
@@ -77,8 +78,9 @@ def _prior(text: str) -> tuple[str, float]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from derand_torch.app.auditing import Audited
-    from derand_torch.saving.save_load import load
+    with stage("Loading libraries"):
+        from derand_torch.app.auditing import Audited
+        from derand_torch.saving.save_load import load
 
     out = Path(arguments.out).expanduser() if arguments.out else None
     if out:
@@ -100,6 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
     return FLAGGED if any(flagged[reason] for reason in arguments.fail_on) else 0
 
 
+@stage("Searching subgroups")
 def _search(audited: "Audited", arguments: argparse.Namespace) -> "Search | None":
     from derand_torch.guarantees.subgroups import search
 
@@ -141,6 +144,7 @@ def _holds_periods(out: Path) -> bool:
     return (out / _CERTIFICATE).is_file() and b'\n  "by": "' in (out / _CERTIFICATE).read_bytes()
 
 
+@stage("Writing the audit's files")
 def _write(out: Path, statement: "Statement", found: "Search | None", periods: "Periods | None") -> None:
     import pandas as pd
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from derand_torch.app.commands.reading import add_read_flags, read_options
+from derand_torch.progress import is_watched, stage
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,12 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from derand_torch.atomic import protect
-    from derand_torch.saving.chunks import encoded_chunks, typed_chunks
-    from derand_torch.saving.model import beside
-    from derand_torch.saving.save_load import load
-    from derand_torch.tables.text import column_names
-    from derand_torch.tables.writing import write_csv, write_table
+    with stage("Loading libraries"):
+        from derand_torch.atomic import protect
+        from derand_torch.saving.chunks import encoded_chunks, typed_chunks
+        from derand_torch.saving.model import beside
+        from derand_torch.saving.save_load import load
+        from derand_torch.tables.text import column_names
+        from derand_torch.tables.writing import write_csv, write_table
 
     if arguments.out:
         protect(arguments.out, arguments.file, arguments.model)
@@ -62,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     # A bar would tear the rows apart where both go to the terminal.
     shown = (
         _with_progress(tables, arguments.file)
-        if sys.stderr.isatty() and (arguments.out or not sys.stdout.isatty())
+        if is_watched() and (arguments.out or not sys.stdout.isatty())
         else tables
     )
     if arguments.out:
@@ -74,11 +76,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_progress(tables: Iterator["pd.DataFrame"], file: str) -> Iterator["pd.DataFrame"]:
-    from tqdm import tqdm
-
     from derand_torch.tables.reader import count_rows
 
-    with tqdm(desc="Deciding", total=count_rows(file), unit=" rows", unit_scale=True) as bar:
+    with stage("Counting the rows"):
+        rows = count_rows(file)
+    with stage("Deciding", rows) as advance:
         for table in tables:
             yield table
-            bar.update(len(table))
+            advance(len(table))

@@ -26,6 +26,7 @@ from derand_torch.app.overrides import rewrite
 from derand_torch.app.quoting import with_plain_keys
 from derand_torch.app.settings import CONF, OUTPUTS, options
 from derand_torch.errors import DerandError
+from derand_torch.progress import stage
 
 if TYPE_CHECKING:
     from derand_torch.app.run import Ending
@@ -102,9 +103,10 @@ def _run(
     composed: DictConfig, sweep_name: str | None = None, number: int | None = None, is_tuning: bool = False
 ) -> "Ending":
     """A sweep's launcher may call this in another process, so it sets itself up."""
-    from lightning.pytorch.utilities.exceptions import SIGTERMException
+    with stage("Loading libraries"):
+        from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from derand_torch.app.run import Place, run_once
+        from derand_torch.app.run import Place, run_once
 
     for name in ("lightning.pytorch", "lightning.fabric", "mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
