@@ -57,7 +57,7 @@ def inequalities(
 
     parts = []
     pairs = []
-    guards = {}
+    guards: dict[int, int] = {}
     for owner, forms in enumerate(expanded):
         if isinstance(forms, LinearForms):
             parts.append(forms)
