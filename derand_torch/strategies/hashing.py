@@ -33,5 +33,5 @@ class Hashing(Randomized):
             fit_clusters(self.clustering, space, self.clusters, generator(self.seed, "clusters"))
         )
 
-    def by_probability(self, members: Members) -> bool:
+    def _by_probability(self, members: Members) -> bool:
         return members.output.is_one_label

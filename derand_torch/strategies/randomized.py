@@ -42,7 +42,7 @@ class Randomized(Strategy):
         """Fit whatever depends on the rows, and return the function that draws the rest."""
         raise NotImplementedError
 
-    def by_probability(self, members: Members) -> bool:
+    def _by_probability(self, members: Members) -> bool:
         """Whether a row's position picks a class by the ensemble's probability, and not a member."""
         return False
 
@@ -52,7 +52,7 @@ class Randomized(Strategy):
         family = self.family(data.space(members))
         random = generator(self.seed, "draws")
         draws: Iterator[Selector] = (family(random).to(weights.device) for _ in count())
-        kind = ByProbability if members.by_probability or self.by_probability(members) else ByMember
+        kind = ByProbability if members.by_probability or self._by_probability(members) else ByMember
         model = kind(members, weights, next(draws))
         draws = chain([model.selector], draws)
 

@@ -30,7 +30,7 @@ def test_every_row_is_unbiased_over_seeds(strategy, output):
 
     members = Members.of(networks, output, inputs)
     family = strategy.family(Space(members.grid, Rows([inputs], Labels(torch.zeros(len(x))))))
-    module = ByProbability if strategy.by_probability(members) else ByMember
+    module = ByProbability if strategy._by_probability(members) else ByMember
     random = torch.Generator().manual_seed(0)
     decisions = torch.stack(
         [module(members, whole_weights(WEIGHTS), family(random))(x) for _ in range(DRAWS)]
