@@ -1,6 +1,8 @@
 """The `derand` command. It imports a command's libraries only once that command runs."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -30,7 +32,14 @@ class Terminated(BaseException):
     """SIGTERM, raised as Ctrl-C is, so that a command tidies up and says that it did not finish."""
 
 
+def collect_less_garbage() -> None:
+    """The libraries load a million objects. Walking those again and again makes a start and an exit slow."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    collect_less_garbage()
     argv = list(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

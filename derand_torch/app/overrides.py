@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -36,6 +37,7 @@ class _Own:
     classes: set[str]  # the groups whose `_target_` is set
 
 
+@cache
 def config_keys() -> list[str]:
     """Every key that some choice of groups offers, apart from the Trainer's arguments."""
     nodes: list[Any] = [OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))]
@@ -84,7 +86,9 @@ def _checked(written: str, own: _Own) -> str:
     """The key, with the prefix that Hydra needs. Without a prefix, Hydra refuses what the config lacks."""
     key = written.lstrip("+")
     group = key.partition(".")[0]
-    known = [*GROUPS, *config_keys(), *(_trainer_keys() if key.startswith("tr") else ())]
+    known = [*GROUPS, *config_keys()]
+    if key.startswith("tr") and key not in known:  # only then is Lightning worth its seconds to import
+        known += _trainer_keys()
     if group in GROUPS and group in own.classes:
         return f"++{key}"
     if key in known:  # a config that an earlier release wrote lacks the later keys

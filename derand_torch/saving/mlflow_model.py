@@ -4,7 +4,9 @@ import platform
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import version
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -170,9 +172,16 @@ def save_mlflow_model(
 def _add_code(folder: Path) -> None:
     folder.mkdir()
     (folder / f"{_LOADER_NAME}.py").write_text(_LOADER)
-    with ZipFile(folder / "derand_torch.zip", "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
+    (folder / "derand_torch.zip").write_bytes(_zipped_code())
+
+
+@cache
+def _zipped_code() -> bytes:
+    buffer = BytesIO()
+    with ZipFile(buffer, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
         for file in sorted(_PACKAGE.rglob("*.py")):
             archive.write(file, file.relative_to(_PACKAGE.parent))
+    return buffer.getvalue()
 
 
 def _requirements(model: Model) -> list[str]:

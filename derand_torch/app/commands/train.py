@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from derand_torch.app import sweep, tuning
-from derand_torch.app.cli import Terminated
+from derand_torch.app.cli import Terminated, collect_less_garbage
 from derand_torch.app.commands.audit import FLAGGED
 from derand_torch.app.overrides import rewrite
 from derand_torch.app.quoting import with_plain_keys
@@ -103,6 +103,7 @@ def _run(
     composed: DictConfig, sweep_name: str | None = None, number: int | None = None, is_tuning: bool = False
 ) -> "Ending":
     """A sweep's launcher may call this in another process, so it sets itself up."""
+    collect_less_garbage()
     with stage("Loading libraries"):
         from lightning.pytorch.utilities.exceptions import SIGTERMException
 

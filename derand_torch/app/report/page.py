@@ -1,6 +1,7 @@
 """Fills the template. Jinja escapes every value, so users' names stay text."""
 
 from base64 import b64encode
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -27,7 +28,9 @@ _METHODS = {
 }
 
 
-def render(outcome: Outcome, plots: dict[str, list[bytes]]) -> str:
+@cache
+def _environment() -> Environment:
+    """It keeps the compiled templates for a sweep's later jobs."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -42,11 +45,16 @@ def render(outcome: Outcome, plots: dict[str, list[bytes]]) -> str:
         "proven_violation": verdict.proven_violation,
         "image": lambda png: f"data:image/png;base64,{b64encode(png).decode()}",
     }
+    return environment
+
+
+def render(outcome: Outcome, plots: dict[str, list[bytes]]) -> str:
     tone, headline = verdict.headline(outcome)
     chosen = {
         name: model.origin["chose"] for name, model in outcome.models.items() if "chose" in model.origin
     }
-    return environment.get_template("report.html").render(
+    template = _environment().get_template("report.html")
+    return template.render(
         outcome=outcome,
         version=__version__,
         most=_MOST_LINES,
