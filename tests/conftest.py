@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -6,8 +7,16 @@ import sys
 
 import pytest
 
+from derand_torch.app.cli import collect_less_garbage
+
+collect_less_garbage()
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def pytest_collection_finish():
+    """What the tests have imported stays to the end, so no collection need look at it again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +63,12 @@ def derand(project, capsys):
         return (1 if isinstance(code, str) else code), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """For a test of something else that runs many times. Drawing is a quarter of a small run."""
+    monkeypatch.setattr("derand_torch.app.report.plots.draw_all", lambda outcome: {})
 
 
 def hear_ctrl_c():

@@ -42,6 +42,7 @@ def compare(derand):
     return run
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_real_sweep_is_averaged_over_its_seeds(derand, table):
     sweep = ["strategy=threshold,hashing", "seed=0,1", "trainer.max_steps=10", "out=sweep"]
     code, ending, _ = derand("train", *table, "-m", *sweep)

@@ -14,7 +14,10 @@ import pytest
 
 import derand_torch as dr
 
-LONG = ["strategy=varbin", "trainer.max_steps=900", "batch_size=128", "checkpoint_seconds=0.1"]
+LONG = ["strategy=varbin", "trainer.max_steps=300", "batch_size=128", "checkpoint_seconds=0.1"]
+SHORT = ["strategy=varbin", "trainer.max_steps=20"]
+
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def wait_for_checkpoint(process, project):
@@ -29,11 +32,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.fixture(scope="module")
+def whole():
+    """Holds the results of the long run when nothing stops it, once a test has made them."""
+    return {}
+
+
 @pytest.mark.parametrize(
     ("stop", "status"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "KILLED"), (signal.SIGTERM, "KILLED")]
 )
 def test_a_stopped_run_is_unfinished_and_resumes_to_the_same_result(
-    derand, start, table, runs, project, stop, status
+    derand, start, table, runs, project, whole, stop, status
 ):
     process = start("train", *table, *LONG, "out=resumed")
     wait_for_checkpoint(process, project)
@@ -46,10 +55,10 @@ def test_a_stopped_run_is_unfinished_and_resumes_to_the_same_result(
 
     code, out, _ = derand("train", *table, *LONG, "out=resumed")
     assert code == 0 and "Resuming" in out
-    assert derand("train", *table, *LONG[:-1], "out=whole", "cache=false")[0] == 0
-    assert (project / "resumed" / "results.csv").read_text() == (
-        project / "whole" / "results.csv"
-    ).read_text()
+    if not whole:
+        assert derand("train", *table, *LONG[:-1], "out=whole", "cache=false")[0] == 0
+        whole["results"] = (project / "whole" / "results.csv").read_text()
+    assert (project / "resumed" / "results.csv").read_text() == whole["results"]
 
 
 def test_a_server_that_is_down_is_named_before_training(derand, table, monkeypatch):
@@ -62,12 +71,12 @@ def test_a_server_that_is_down_is_named_before_training(derand, table, monkeypat
 
 def test_a_store_that_breaks_during_the_run_keeps_the_model(derand, table, runs, project):
     (project / "mlruns" / "artifacts").write_text("a file where the artifacts should go")
-    code, _, err = derand("train", *table, "strategy=varbin", "out=run")
+    code, _, err = derand("train", *table, *SHORT, "out=run")
     assert code != 0 and "safe in run" in err
     assert len(dr.load("run/models/varbin").predict(pd.read_csv("loans.csv"))) == 1800
     (project / "mlruns" / "artifacts").unlink()
     assert "overwrite=true" in derand("train", *table, "strategy=hashing", "out=run")[2]
-    assert derand("train", *table, "strategy=varbin", "out=run")[0] == 0
+    assert derand("train", *table, *SHORT, "out=run")[0] == 0
     assert [run.info.status for run in runs()] == ["FAILED", "FINISHED"]
 
 
@@ -77,10 +86,10 @@ def test_a_full_disk_is_named_and_keeps_the_training(derand, table, runs, projec
 
     with monkeypatch.context() as patch:
         patch.setattr(pd.DataFrame, "to_csv", no_space)
-        code, _, err = derand("train", *table, "strategy=varbin", "out=run")
+        code, _, err = derand("train", *table, *SHORT, "out=run")
     assert code != 0 and "No space left" in err and "same command again" in err
     assert not (project / "run").exists()
-    code, _, err = derand("train", *table, "strategy=varbin", "out=run")
+    code, _, err = derand("train", *table, *SHORT, "out=run")
     assert code == 0 and "Training" not in err
     assert [run.info.status for run in runs()] == ["FAILED", "FINISHED"]
 
@@ -106,9 +115,8 @@ def test_two_processes_give_one_run_and_the_result_of_one(derand, start, table, 
 def test_parallel_sweeps(start, table, runs, project, launcher):
     if launcher[0] == "joblib":
         shutil.rmtree(project / "mlruns")
-    process = start(
-        "train", "-m", *table, "strategy=hashing,varbin", f"hydra/launcher={launcher[0]}", *launcher[1:]
-    )
+    sweep = ["-m", "strategy=hashing,varbin", "trainer.max_steps=20"]
+    process = start("train", *sweep, *table, f"hydra/launcher={launcher[0]}", *launcher[1:])
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert [run.info.status for run in runs()] == ["FINISHED"] * 2

@@ -64,6 +64,7 @@ def test_reported_figures_equal_fairlearns_on_the_output_of_predict(derand, tabl
     assert found.violation["auto", "train"] <= 0.001
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_sweep_trains_each_ensemble_once_and_shares_metric_names(derand, table, runs):
     code, _, err = derand(
         "train", "-m", *table, QUICK[0], "strategy=threshold,varbin", "seed=0,1", "out=sweep"
@@ -76,6 +77,7 @@ def test_a_sweep_trains_each_ensemble_once_and_shares_metric_names(derand, table
     assert len({run.data.tags["sweep"] for run in tracked}) == 1
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_the_same_seed_gives_the_same_run_and_the_cache_follows_the_data(derand, table, project):
     def trains(out, *more):
         code, _, err = derand("train", *table, QUICK[0], "+strategy=hashing", f"out={out}", *more)
@@ -147,6 +149,7 @@ def test_abalone_defaults_to_the_g_mean(derand, runs):
     assert found["stochastic", "train"] > max(0.28, found["unconstrained", "train"])
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_point_of_the_frontier_is_saved_without_training_again(derand, table):
     assert derand("train", *table, "strategy=varbin", "out=tight")[0] == 0
     code, _, err = derand("train", *table, "strategy=varbin", "frontier.at=0.1", "out=loose")
@@ -229,6 +232,7 @@ def test_a_sweep_names_every_job_that_failed(derand, table):
     )
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_fail_on_stops_a_pipeline_after_writing_the_run(derand, table, runs, project):
     custom = ["train", *table, *QUICK, "strategy=draw", "task=custom"]
     impossible = "task.constraints=[tpr() >= 0.99, positive_rate() <= 0.1]"
@@ -242,6 +246,7 @@ def test_fail_on_stops_a_pipeline_after_writing_the_run(derand, table, runs, pro
     assert {run.info.status for run in runs()} == {"FINISHED"}
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_the_advice_on_a_missed_constraint_works(derand, table):
     command = ["train", *table, *QUICK, "+strategy=draw", "fail_on=unmet", "out=run"]
     code, out, _ = derand(*command)

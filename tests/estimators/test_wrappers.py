@@ -44,8 +44,11 @@ def test_a_threshold_optimizer_on_adult_served_one_row_a_call(adult):
     x, y, sex = train.x.double().numpy(), train.y.numpy(), train.attributes["group"].numpy()
     mitigator = ThresholdOptimizer(estimator=LogisticRegression(max_iter=500), constraints="equalized_odds")
     stable = dr.from_fairlearn(mitigator.fit(x, y, sensitive_features=sex))
-    decisions = one_by_one(stable, x, sex)
-    assert (decisions == stable.predict(x[::-1], sex[::-1])[::-1]).all()
+    decisions = stable.predict(x[::-1], sex[::-1])[::-1]
+    tossed = (stable.probabilities(x, sex).max(1) < 1).nonzero()[0]  # the rows that a coin would decide
+    served = np.r_[:500, tossed[-1000:]]
+    assert len(tossed) > 1000
+    assert (one_by_one(stable, x[served], sex[served]) == decisions[served]).all()
     assert equalized_odds_difference(y, decisions, sensitive_features=sex) <= 0.02
     assert np.allclose(stable.probabilities(x, sex), mitigator._pmf_predict(x, sensitive_features=sex))
 

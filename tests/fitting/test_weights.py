@@ -95,7 +95,7 @@ def test_the_best_possible_recall_gets_no_warning(recwarn):
 
 
 def test_a_weighted_runs_figures_are_those_of_its_decisions_on_repeated_rows(derand, table):
-    frame = pd.read_csv("loans.csv")
+    frame = pd.read_csv("loans.csv").round(1)  # scikit-learn is slow to bin many weighted values
     frame["times"] = np.random.default_rng(0).integers(1, 5, len(frame))
     frame.to_csv("loans.csv", index=False)
     assert (
