@@ -1,7 +1,7 @@
 # @package _global_
 # The protocol of Cotter, Narasimhan and Gupta, for roc_matching and histogram_matching.
 defaults:
-  - override /solver: proxy
+  - override /solver: proxy_adam
 
 trainer:
   max_steps: 5000

@@ -74,7 +74,7 @@ def _train(setup: Setup, entry: Entry, confidence: float | None = None, *after: 
     solver = dict(setup.config["solver"])
     if solver["name"] == "lp" and not len(setup.compiled.goal):  # a custom objective that is a class mean
         solver = {"name": "frank_wolfe"}
-    steps = _PROXY_STEPS if solver["name"] == "proxy" else _STEPS_PER_ROUND * rounds(setup.compiled)
+    steps = _PROXY_STEPS if "proxy" in solver["name"] else _STEPS_PER_ROUND * rounds(setup.compiled)
     lagrangian = Lagrangian(
         solver.pop("name"), confidence=confidence, smoothing=bool(setup.task.smoothing), **solver
     )

@@ -14,11 +14,16 @@ from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Snapshots
 from derand_torch.solvers.column_generation import ColumnGeneration
 from derand_torch.solvers.frank_wolfe import FrankWolfe
-from derand_torch.solvers.proxy import ProxyLagrangian
+from derand_torch.solvers.proxy import AdamProxyLagrangian, ProxyLagrangian
 from derand_torch.solvers.rows import Batch
 from derand_torch.strategies.base import FitData
 
-SOLVERS = {"lp": ColumnGeneration, "proxy": ProxyLagrangian, "frank_wolfe": FrankWolfe}
+SOLVERS = {
+    "lp": ColumnGeneration,
+    "proxy": ProxyLagrangian,
+    "proxy_adam": AdamProxyLagrangian,
+    "frank_wolfe": FrankWolfe,
+}
 
 _STATE_FORMAT = 1
 

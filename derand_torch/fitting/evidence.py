@@ -86,10 +86,16 @@ def frontier(by_slack: Mapping[float, CompiledProblem], splits: Splits, pool: Po
 
 
 def best_ensemble(ensembles: Sequence[Ensemble], compiled: CompiledProblem, rows: Rows) -> int:
-    """The one that ranks best on both the objective and the violation."""
-    tables = [each.expected(count_members(each.members, compiled, rows)) for each in ensembles]
+    """The one that ranks best on `rows`, by both the objective and the violation.
+
+    Those that missed the constraints in training compete only if all did: on few rows, chance hides a miss.
+    """
+    met = [index for index, each in enumerate(ensembles) if compiled.violation(each.training_terms()) <= 0]
+    places = met or list(range(len(ensembles)))
+    rivals = [ensembles[place] for place in places]
+    tables = [each.expected(count_members(each.members, compiled, rows)) for each in rivals]
     terms = compiled.terms(torch.stack(tables))
-    return best_index(compiled.loss(terms), compiled.violation(terms))
+    return places[best_index(compiled.loss(terms), compiled.violation(terms))]
 
 
 def _results(

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from derand_torch.kernels.output import Output
 from derand_torch.rates.labels import Labels
 
-_EDGE_WIDTH = 0.02  # of the sigmoid that stands for a bin's edge, on the scale of 0 to 1
+EDGE_WIDTH = 0.02  # of the sigmoid that stands for a bin's edge, on the scale of 0 to 1
 _SHARPNESS = 4.0  # of the softmax that stands for deciding a class
 
 
@@ -65,5 +65,5 @@ def hinge(output: Output, scores: Tensor, costs: Tensor, gains: Tensor) -> Tenso
 def soft_bins(scores: Tensor, y: Tensor, costs: Tensor, edges: Tensor) -> Tensor:
     """Regression: the squared error itself, and a sigmoid at each edge."""
     scores = _full_precision(scores)
-    events = torch.cat([(scores - y[:, None]).square(), ((scores - edges) / _EDGE_WIDTH).sigmoid()], dim=1)
+    events = torch.cat([(scores - y[:, None]).square(), ((scores - edges) / EDGE_WIDTH).sigmoid()], dim=1)
     return (costs * events).sum() / len(scores)

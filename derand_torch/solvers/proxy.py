@@ -1,4 +1,7 @@
-"""The paper's proxy-Lagrangian: the model descends hinge surrogates, and the multipliers see true rates."""
+"""The paper's proxy-Lagrangian: the model descends hinge surrogates, and the multipliers see true rates.
+
+The multipliers' arithmetic allows leading axes, so one solver can steer a whole grid of models at once.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
@@ -15,6 +19,8 @@ from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Snapshots, Solver
 
 MAX_INEQUALITIES = 500  # the solver keeps a square matrix of them
+_FLOOR = 1e-3  # of each entry of that matrix, times their number in a column
+_MEMORY = (0.9, 0.999)  # Adam's
 
 
 def stationary(matrix: Tensor) -> Tensor:
@@ -23,15 +29,24 @@ def stationary(matrix: Tensor) -> Tensor:
     >>> stationary(torch.tensor([[0.9, 0.3], [0.1, 0.7]])).round(decimals=4)
     tensor([0.7500, 0.2500])
     """
-    system = torch.eye(len(matrix), device=matrix.device) - matrix + 1
-    return torch.linalg.solve_ex(system, torch.ones_like(matrix[0])).result
+    system = torch.eye(matrix.shape[-1], device=matrix.device) - matrix + 1
+    return torch.linalg.solve_ex(system, torch.ones_like(matrix[..., 0])).result
 
 
 def ascend(log_matrix: Tensor, multipliers: Tensor, violations: Tensor, step_size: float) -> Tensor:
-    """One multiplicative-weights step along vλᵀ, with v = (0, violations), floored so no entry dies."""
-    gradient = torch.outer(torch.cat([violations.new_zeros(1), violations]), multipliers)
-    floor = math.log(1e-3 / len(log_matrix))
-    return (log_matrix + step_size * gradient).log_softmax(0).clamp(min=floor).log_softmax(0)
+    """One multiplicative-weights step."""
+    return _projected(log_matrix + step_size * _gradient(multipliers, violations))
+
+
+def _gradient(multipliers: Tensor, violations: Tensor) -> Tensor:
+    """vλᵀ, with v = (0, violations)."""
+    return pad(violations, (1, 0))[..., :, None] * multipliers[..., None, :]
+
+
+def _projected(log_matrix: Tensor) -> Tensor:
+    """With columns that sum to one, floored so that no entry dies."""
+    floor = math.log(_FLOOR / log_matrix.shape[-1])
+    return log_matrix.log_softmax(-2).clamp(min=floor).log_softmax(-2)
 
 
 class ProxyLagrangian(Solver):
@@ -59,8 +74,7 @@ class ProxyLagrangian(Solver):
         cell = self.compiled.cells(labels)
         if scores.requires_grad and not self.is_held_out:
             self._seen += self.compiled.table(output.decide(scores.detach()[:, None]), labels)[0]
-        first = 0 if own_loss is None else 1
-        prices = (self.multipliers[first:, None, None] * self._costs[first:, :, :ROWS]).float()
+        prices = self.prices(first=0 if own_loss is None else 1)
 
         def of_rows(of_cells: Tensor) -> Tensor:
             return surrogates.weighted(of_cells.index_select(0, cell), labels)
@@ -73,14 +87,23 @@ class ProxyLagrangian(Solver):
             surrogate = surrogates.hinge(output, scores, costs, gains)
         return surrogate if own_loss is None else surrogate + self.multipliers[0].float() * own_loss
 
+    def prices(self, first: int = 0) -> Tensor:
+        """What an event in a cell costs, by each form from the `first` on: `[..., forms, cells, events]`."""
+        return (self.multipliers[..., first:, None, None] * self._costs[first:, :, :ROWS]).float()
+
     def step(self, total: Callable[[Tensor], Tensor]) -> None:
         if self.is_held_out:  # the latest snapshot's counts stand until the next
             seen = self._seen
         else:
             seen = total(self._seen)
             self._seen = torch.zeros_like(self._seen)
-        violations = (self._costs[1:] * seen).sum((1, 2)) / seen[:, ROWS].sum().clamp(min=1e-300)
-        self._set(ascend(self._log_matrix, self.multipliers, violations, self.step_size))
+        self.respond(seen)
+
+    def respond(self, table: Tensor) -> None:
+        """Move the multipliers, given the model's counts `[..., cells, events + 1]`."""
+        rows = table[..., ROWS].sum(-1, keepdim=True).clamp(min=1e-300)
+        violations = table.flatten(-2) @ self._costs[1:].flatten(1).T / rows
+        self._set(self._ascended(violations))
 
     def observe(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         super().observe(step, scores, snapshots)
@@ -96,6 +119,44 @@ class ProxyLagrangian(Solver):
         self._set(state["log_matrix"])
         self._seen = state.get("seen", self._seen).to(self.device)
 
+    def _ascended(self, violations: Tensor) -> Tensor:
+        return ascend(self._log_matrix, self.multipliers, violations, self.step_size)
+
     def _set(self, log_matrix: Tensor) -> None:
         self._log_matrix = log_matrix.to(self.device)
         self.multipliers = stationary(self._log_matrix.exp())
+
+
+class AdamProxyLagrangian(ProxyLagrangian):
+    """As the paper's library has it: Adam moves the multipliers, and they start on the objective.
+
+    The gradient is a violation times a multiplier, so about 0.001. Adam's step does not shrink with it.
+    """
+
+    def __init__(self, compiled: CompiledProblem, labels: Labels, step_size: float | None = None) -> None:
+        super().__init__(compiled, labels, 0.1 if step_size is None else step_size)
+        self._mean = torch.zeros_like(self._log_matrix)
+        self._square = torch.zeros_like(self._log_matrix)
+        self._steps = 0
+        start = torch.full_like(self._log_matrix, -math.inf)
+        start[0] = 0
+        self._set(_projected(start))
+
+    def state_dict(self) -> dict[str, Any]:
+        adam = {"mean": self._mean.cpu(), "square": self._square.cpu(), "steps": self._steps}
+        return super().state_dict() | adam
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._mean = state["mean"].to(self.device)
+        self._square = state["square"].to(self.device)
+        self._steps = state["steps"]
+
+    def _ascended(self, violations: Tensor) -> Tensor:
+        gradient = _gradient(self.multipliers, violations)
+        self._steps += 1
+        self._mean = gradient.lerp(self._mean, _MEMORY[0])
+        self._square = gradient.square().lerp(self._square, _MEMORY[1])
+        mean = self._mean / (1 - _MEMORY[0] ** self._steps)
+        square = self._square / (1 - _MEMORY[1] ** self._steps)
+        return _projected(self._log_matrix + self.step_size * mean / (square.sqrt() + 1e-8))

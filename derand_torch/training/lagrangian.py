@@ -45,12 +45,13 @@ class Lagrangian(L.Callback):
     """Moves the multipliers of the module's `Problem`, takes snapshots, and shrinks them to an ensemble.
 
     Args:
-        solver: "lp", "proxy" or "frank_wolfe". By default "lp", or "frank_wolfe" for a mean over classes.
+        solver: "lp", "proxy", "proxy_adam" or "frank_wolfe". By default "lp", or the last for a class mean.
         constrain_on: "train", or "val" for a network that learns its training rows too well. It still
             descends on them, but the multipliers, the mixture and the strategies see the validation rows.
         every: Optimizer steps between snapshots. By default about 30 snapshots are spread over training,
             or for a large network two over each epoch.
-        step_size: For "lp", the share of the way to the duals (0.5); for "proxy", the learning rate (1).
+        step_size: For "lp", the share of the way to the duals (0.5); for "proxy", the learning rate (1),
+            and for "proxy_adam" that of the multipliers' Adam (0.1).
         confidence: Tighten the constraints on the validation rows, to hold on new data this often.
         max_snapshots: Beyond this many, snapshots that the ensemble does not use are dropped. By default as
             many as fit in 256 MB.
