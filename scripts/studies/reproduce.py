@@ -1,6 +1,6 @@
 """Reruns Tables 4, 5 and 6 of Cotter, Narasimhan and Gupta (2019), and writes our figures beside theirs.
 
-Run it again to go on where it stopped. Every run is tracked in the MLflow experiment `reproduce`.
+Run it again to go on where it stopped. The default solver's runs are in the MLflow experiment `reproduce`.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         nargs="*",
         choices=DATASETS,
         metavar="NAME",
-        help="datasets to run under the paper's protocol too, with one seed (default: crime)",
+        help="datasets to run under the paper's protocol too (default: all)",
     )
     add("--out", type=Path, default=Path("outputs/reproduce"), help="default: %(default)s")
     arguments = parser.parse_args(argv)
@@ -56,12 +56,24 @@ def obstacle(dataset: str) -> str | None:
 
 def train(job: Job) -> None:
     job.out.mkdir(parents=True, exist_ok=True)
+    (_by_protocol if job.paper_protocol else _by_default)(job)
+    job.receipt.write_text(" ".join(["derand train", *job.overrides]) + "\n", encoding="utf-8")
+
+
+def _by_protocol(job: Job) -> None:
+    from reproduce_protocol import run_protocol
+
+    results, grid = run_protocol(job.overrides)
+    results.to_csv(job.out / "results.csv", index=False)
+    grid.to_csv(job.out / "grid.csv", index=False)
+
+
+def _by_default(job: Job) -> None:
     out = json.dumps(str(job.out), ensure_ascii=False)  # quoted, or Hydra would split it at a comma
     place = [f"out={out}", "overwrite=true", "tracking.experiment=reproduce"]
     with (job.out / "printed.txt").open("w", encoding="utf-8") as printed, redirect_stdout(printed):
         if code := cli.main(["train", *job.overrides, *place]):
             sys.exit(code)
-    job.receipt.write_text(" ".join(["derand train", *job.overrides]) + "\n", encoding="utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -57,10 +57,16 @@ def plan(arguments: argparse.Namespace) -> Iterator[Job]:
     quick, tables = arguments.quick, [TABLES[number] for number in sorted(set(arguments.tables))]
     wanted = arguments.datasets or (EMBEDDED if quick else DATASETS)
     pairs = [(table, name) for table in tables for name in table.datasets if name in wanted]
-    for table, name in pairs:
-        for seed in range(arguments.seeds or (1 if quick else table.seeds)):
-            yield Job(table, name, seed, False, arguments.out)
-    with_protocol = ([] if quick else ["crime"]) if arguments.protocol is None else arguments.protocol
-    for table, name in pairs:
-        if name in with_protocol and table.task != "gmean":  # Frank-Wolfe is the paper's protocol there
-            yield Job(table, name, 0, True, arguments.out)
+    jobs = [
+        Job(table, name, seed, False, arguments.out)
+        for table, name in pairs
+        for seed in range(arguments.seeds or (1 if quick else table.seeds))
+    ]
+    yield from jobs
+    with_protocol = (() if quick else DATASETS) if arguments.protocol is None else arguments.protocol
+    # For the G-mean, the default is the paper's protocol.
+    yield from (
+        replace(job, paper_protocol=True)
+        for job in jobs
+        if job.dataset in with_protocol and job.table.task != "gmean"
+    )

@@ -1,3 +1,4 @@
+import os
 import re
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +34,34 @@ def test_it_writes_our_figures_beside_the_papers_and_resumes(reproduce, runs):
     assert (OUT / plot).is_file()
 
 
+@pytest.mark.parametrize("task", ["roc_matching", "histogram_matching"])
+@pytest.mark.usefixtures("no_plots")
+def test_the_protocol_side_by_side_gives_what_the_command_does(reproduce, derand, table, runs, task):
+    """Few steps, since a hinge's kink soon turns a difference in rounding into another path."""
+    settings = [f"task={task}", "dataset.protected=Female", "+experiment=paper", "trainer.max_steps=40"]
+    settings += ["solver.every=2", "search.lr=[0.01,0.1]", "search.step_size=[0.1,1.0]"]
+    assert derand("train", *table, *settings, "strategy=hashing", "out=run")[0] == 0
+    results, grid = import_module("reproduce_protocol").run_protocol([*table, *settings])
+
+    (chosen,) = grid[grid["chosen"]].itertuples()
+    tags = runs()[0].data.tags
+    assert (chosen.lr, chosen.step_size) == (float(tags["searched.lr"]), float(tags["searched.step_size"]))
+    theirs = pd.read_csv("run/results.csv").query("method != 'unconstrained'").set_index(["method", "split"])
+    theirs = theirs[["objective", "violation", "disparity", "drift"]]
+    ours = results.set_index(["method", "split"]).loc[theirs.index, theirs.columns]
+    pd.testing.assert_frame_equal(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.skipif("DERAND_DATA_DIR" not in os.environ, reason="needs Crime in DERAND_DATA_DIR")
+def test_the_protocol_meets_the_roc_constraints_on_crime(reproduce):
+    """The validation rows are too few to tell a pair that misses them from one that does not."""
+    settings = ["dataset=crime", "task=roc_matching", "+experiment=paper", "search.step_size=[0.001,0.01]"]
+    results, grid = import_module("reproduce_protocol").run_protocol([*settings, "search.lr=[0.001]"])
+    assert (grid["violation"] > 0).tolist() == [True, False]
+    (stochastic,) = results.query("method == 'stochastic' and split == 'train'").itertuples()
+    assert stochastic.violation <= 0 and stochastic.objective > 0.863  # the paper's
+
+
 def test_a_missing_dataset_is_skipped_with_its_reason(reproduce, runs, monkeypatch, capsys):
     monkeypatch.delenv("DERAND_DATA_DIR", raising=False)
     reproduce.main(["--datasets", "wiki_toxicity"])
@@ -45,8 +74,8 @@ def test_a_missing_dataset_is_skipped_with_its_reason(reproduce, runs, monkeypat
 
 def test_the_plans(reproduce):
     full, quick = (list(reproduce.plan(reproduce.parse(arguments))) for arguments in ([], ["--quick"]))
-    assert len({job.out for job in full}) == len(full) == 2 * 5 * 3 + 5 + 2
-    assert [job.table.number for job in full if "+experiment=paper" in job.overrides] == [4, 5]
+    assert len({job.out for job in full}) == len(full) == 2 * (2 * 5 * 3) + 5
+    assert [job.table.number for job in full if "+experiment=paper" in job.overrides] == [4] * 15 + [5] * 15
     assert [(job.table.number, job.dataset) for job in quick] == [(4, "adult"), (5, "adult"), (6, "abalone")]
 
 
