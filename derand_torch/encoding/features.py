@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.encoding.embedding import MODEL, embed
+from derand_torch.encoding.recall import Recall
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import USUAL_SPAN, date_order, parse_dates
 from derand_torch.tables.text import MISSING, fold
@@ -116,19 +118,24 @@ class Category:
             )
         return cls(str(column.name), kept, bool(levels.isna().any()))
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        return [f"{self.column}={level}" for level in self.levels] + [
-            f"{self.column} is missing"
-        ] * self.flagged
+        missing = [f"{self.column} is missing"] * self.flagged
+        return [f"{self.column}={level}" for level in self.levels] + missing
 
     def describe(self) -> str:
         return f"category with {len(self.levels)} levels{', some missing' if self.flagged else ''}"
 
     def encode(self, column: pd.Series) -> Encoded:
+        return _one_hot(self._codes(column), len(self.names))
+
+    @cached_property
+    def _codes(self) -> Recall:
+        return Recall(self._read, self.levels)
+
+    def _read(self, column: pd.Series) -> np.ndarray:
         known = {fold(level): code for code, level in enumerate(self.levels)}
-        codes = look_up(column, known, missing=len(self.levels) if self.flagged else -1)
-        return codes[:, None] == np.arange(len(self.names)), codes < 0
+        return look_up(column, known, missing=len(self.levels) if self.flagged else -1)
 
 
 @dataclass
@@ -152,15 +159,14 @@ class Buckets:
             edges = np.nanpercentile(finite(column, parse_numbers(column), "number"), percentiles).tolist()
         return cls(str(column.name), sorted(set(map(float, edges))), cumulative)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         above = [f"{self.column}>{edge:g}" for edge in self.edges]
         if self.cumulative:
             return above
         lows = ["", *(f"{edge:g}<" for edge in self.edges[:-1])]
-        return [f"{low}{self.column}<={high:g}" for low, high in zip(lows, self.edges, strict=True)] + above[
-            -1:
-        ]
+        intervals = [f"{low}{self.column}<={high:g}" for low, high in zip(lows, self.edges, strict=True)]
+        return intervals + above[-1:]
 
     def describe(self) -> str:
         return f"number cut at {', '.join(f'{edge:g}' for edge in self.edges)}"
@@ -221,7 +227,7 @@ class Levels:
         is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and float(cell).is_integer()
         return str(int(cell) if is_whole else cell)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [*(f"{self.column}={level}" for level in self.levels), f"{self.column} is missing"]
 
@@ -229,6 +235,13 @@ class Levels:
         return f"category with {len(self.levels)} levels"
 
     def encode(self, column: pd.Series) -> Encoded:
+        return _one_hot(self._codes(column), len(self.names))
+
+    @cached_property
+    def _codes(self) -> Recall:
+        return Recall(self._read, self.levels)
+
+    def _read(self, column: pd.Series) -> np.ndarray:
         rows, cells = pd.factorize(column)
         texts = pd.Series([self.spelled(cell) for cell in cells], dtype=object, name=self.column)
         exact = {level: code for code, level in enumerate(self.levels)}
@@ -236,8 +249,7 @@ class Levels:
         if (other := codes < 0).any():  # a file may spell a level otherwise, or a missing value
             folded = {str(name): code for name, code in regrouped(exact, fold).items()}
             codes[other] = look_up(texts[other], folded, missing=len(self.levels))
-        codes = np.append(codes, len(self.levels))[rows]
-        return codes[:, None] == np.arange(len(self.names)), codes < 0
+        return np.append(codes, len(self.levels))[rows]
 
 
 @dataclass
@@ -276,6 +288,10 @@ def values_in(column: pd.Series, type: str, span: tuple[float, float] | None = N
     values, unreadable = _parse(column, type, span, None)
     finite(column, (np.zeros(len(column)), unreadable), type)
     return values
+
+
+def _one_hot(codes: np.ndarray, width: int) -> Encoded:
+    return codes[:, None] == np.arange(width), codes < 0
 
 
 def _parse(column: pd.Series, type: str, span: tuple[float, float] | None, day_first: bool | None) -> Parsed:

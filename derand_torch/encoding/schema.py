@@ -138,7 +138,8 @@ class Schema:
         """The features, and how many cells training has not prepared for, by reason and column."""
         if not isinstance(frame, pd.DataFrame):
             raise DerandError(f"Expected a pandas DataFrame with named columns, not {type(frame).__name__}.")
-        found = dict(zip(self.inputs, find_columns(self.inputs, frame.columns), strict=True))
+        inputs = self.inputs
+        found = dict(zip(inputs, find_columns(inputs, frame.columns.tolist()), strict=True))
         frame = with_missing(frame, [name for name in found.values() if name != self.key], self.missing)
         # Filled a feature at a time, which is fast only when each feature is contiguous.
         x = np.zeros((len(self.feature_names), len(frame)), np.float32)
@@ -147,9 +148,9 @@ class Schema:
         for feature in self.features:
             block, unknown = feature.encode(frame[found[feature.column]])
             x[start : (start := start + block.shape[1])] = block.T
-            unseen[_UNKNOWN, feature.column] = int(unknown.sum())
+            unseen[_UNKNOWN, feature.column] = int(np.count_nonzero(unknown))
             if isinstance(feature, Scalar):
-                unseen[_FAR, feature.column] = int(feature.far(block).sum())
+                unseen[_FAR, feature.column] = int(np.count_nonzero(feature.far(block)))
         if self.use_groups:
             x[start + self._known_groups(frame), np.arange(len(frame))] = 1
         return np.ascontiguousarray(x.T), +unseen

@@ -4,6 +4,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,12 @@ def fold(text: object) -> str:
 
 def fold_name(name: object) -> str:
     """Like `fold`, for headers, where `hours-per-week` and `Hours per week` are one name."""
-    return fold(re.sub("[-_.]", " ", str(name)))
+    return _fold_header(str(name))
+
+
+@lru_cache(maxsize=4096)  # every call of a model looks for the same names
+def _fold_header(name: str) -> str:
+    return fold(re.sub("[-_.]", " ", name))
 
 
 def column_names(text: str) -> list[str]:
@@ -53,16 +59,20 @@ def find_columns(names: Iterable[str], columns: Iterable[object]) -> list:
     by_name: dict[str, list] = {}
     for column in columns:
         by_name.setdefault(fold_name(column), []).append(column)
-    if any(fold_name(name) not in by_name for name in names):
+    alikes = [by_name.get(fold_name(name), []) for name in names]
+    if not all(alikes):
         raise DerandError(no_column(names, columns))
-    found = []
-    for name in names:
-        alike = by_name[fold_name(name)]
-        exact = [column for column in alike if tidy(column) == tidy(name)] or alike
-        if len(exact) > 1:
-            raise DerandError(f"The table has {len(exact)} columns named {name!r}. Rename all but one.")
-        found.append(exact[0])
-    return found
+    return [
+        alike[0] if len(alike) == 1 else _exact(name, alike)
+        for name, alike in zip(names, alikes, strict=True)
+    ]
+
+
+def _exact(name: str, alike: list) -> object:
+    exact = [column for column in alike if tidy(column) == tidy(name)] or alike
+    if len(exact) > 1:
+        raise DerandError(f"The table has {len(exact)} columns named {name!r}. Rename all but one.")
+    return exact[0]
 
 
 def no_column(names: Iterable[str], columns: Iterable[object]) -> str:

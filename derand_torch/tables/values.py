@@ -57,6 +57,8 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, st
 
     Unless `strict`, a mark that is still in doubt is no error.
     """
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return column.to_numpy(np.float64), np.zeros(len(column), bool)
     array = to_arrow(column)
     if is_temporal(array):
         return np.full(len(array), np.nan), flags(array.is_valid())
@@ -208,11 +210,12 @@ def look_up(column: pd.Series, codes: dict[str, int], missing: int = -1) -> np.n
     A number that is not there as typed finds its other spelling, since spreadsheets drop zeros.
     """
     rows, texts = distinct(column)
-    mark = _mark(column, texts)
-    by_number = regrouped(codes, plainly)
-    found = [
-        codes.get(fold(text), by_number.get(fold(plainly(text, mark)), -1)) for text in texts.to_pylist()
-    ]
+    typed = texts.to_pylist()
+    found = [codes.get(fold(text)) for text in typed]
+    if None in found:
+        mark = _mark(column, texts)
+        by_number = regrouped(codes, plainly)
+        found = [codes.get(fold(text), by_number.get(fold(plainly(text, mark)), -1)) for text in typed]
     return np.array([*found, missing])[rows]
 
 

@@ -1,0 +1,82 @@
+"""A few rows, whose cells are recalled, get the features, warnings and errors of the general reading."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from derand_torch.encoding import recall
+from derand_torch.encoding.features import Category, Levels
+from derand_torch.encoding.schema import Schema
+from derand_torch.encoding.target import Target
+from derand_torch.errors import DerandError
+from derand_torch.tables.text import UNCALCULATED
+from derand_torch.tables.values import parse_numbers
+
+LEVELS = [
+    "a",
+    "A",
+    "New York",
+    "NA",
+    "?",
+    "1",
+    "01",
+    "1.0",
+    "17",
+    "-3",
+    "1,000",
+    "1.250",
+    "True",
+    "None",
+    "é",
+]
+OTHERS = [" a", "new  york", "unseen", "", "nan", "17,0", "1.000", "2,5", "e\u0301", UNCALCULATED, b"a"]
+NUMBERS = [1, 17, -3, 1000, 2**70, 1.0, 1.25, True, np.int8(1)]
+GAPS = [None, np.nan, pd.NA, pd.NaT]
+DTYPES = [object, None, "category", "string[python]", "string[pyarrow]", "Int64", "float32"]
+
+
+def some(random, values, most):
+    return [values[place] for place in random.integers(len(values), size=random.integers(most + 1))]
+
+
+def outcome(schema, frame):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = schema.encode(frame)[0].tolist()
+        except DerandError as error:
+            result = str(error)
+    return result, [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("kind", [Category, Levels])
+def test_recalling_changes_nothing(kind, seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    levels = random.permutation(LEVELS)[:10].tolist()
+    feature = Levels("c", levels) if kind is Levels else Category("c", levels, flagged=bool(seed % 2))
+    schema = Schema(Target("y", "binary", [0, 1], {"0": 0, "1": 1}), [feature])
+    frames = []
+    while len(frames) < 150:
+        pools = [(levels, 2), (GAPS, 1), (NUMBERS, 1), (OTHERS, 1)]
+        cells = [cell for pool in pools if random.random() < 0.6 for cell in some(random, *pool)]
+        try:
+            frames.append(pd.Series(cells, dtype=DTYPES[random.integers(len(DTYPES))]).to_frame("c"))
+        except (TypeError, ValueError, OverflowError):
+            continue  # the type cannot hold these cells
+
+    read, asked = feature._codes.read, []
+    monkeypatch.setattr(feature._codes, "read", lambda column: asked.append(column) or read(column))
+    recalled = [outcome(schema, frame) for frame in frames]
+    assert 20 < len(asked) < len(frames) - 20
+    monkeypatch.setattr(recall, "FEW_ROWS", -1)
+    assert recalled == [outcome(schema, frame) for frame in frames]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint64", "float32", "float64"])
+def test_numpys_numbers_are_read_as_arrows_are(dtype):
+    column = pd.Series(np.random.default_rng(0).integers(2**62, size=50) >> np.arange(50)).astype(dtype)
+    expected = parse_numbers(column.astype(f"{dtype}[pyarrow]"))
+    assert all(map(np.array_equal, parse_numbers(column), expected))
