@@ -13,9 +13,10 @@ LEAVES = 15  # in one int16 word. A larger tree has several words, of which all 
 SLOTS = 19  # zero and the powers of two up to 2¹⁴ all leave different remainders by this
 UNIT = 2.0**-24  # what leaf values count in
 
-_CPU_WORDS = 2**20  # gathered at once, so that they stay in cache
-_DEVICE_WORDS = 2**27
-_BINNED_ROWS = 2**13
+# Times this de Bruijn sequence, the same words all differ in bits 12 to 15, and that needs no division.
+_DE_BRUIJN = 0x135E
+_CPU_WORDS = 2**18  # of a block of rows, so that they stay in cache
+_DEVICE_WORDS = 2**26
 
 
 class Columns(SavedModule, tag="columns"):
@@ -27,15 +28,14 @@ class Columns(SavedModule, tag="columns"):
     format_version = 2
     numbers: Tensor
     runs: list[list[int]]
-    hot: Tensor
-    places: Tensor
+    places: Tensor  # [features up to the end of the last run, runs]
 
     def __init__(self, numbers: Tensor, runs: list[list[int]]) -> None:
         super().__init__(numbers=numbers, runs=runs)
-        hot = [feature for start, width in runs for feature in range(start, start + width)]
-        places = torch.block_diag(*(torch.arange(1.0, width + 1)[:, None] for _, width in runs))
-        self.register_buffer("hot", torch.tensor(hot, dtype=torch.long), persistent=False)
-        self.register_buffer("places", places.double(), persistent=False)
+        places = torch.zeros(len(runs), max(map(sum, runs), default=0), dtype=torch.float64)
+        for own, (start, width) in zip(places, runs, strict=True):
+            own[start : start + width] = torch.arange(1, width + 1)
+        self.register_buffer("places", places.T.to(numbers.device), persistent=False)
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.runs)
@@ -45,8 +45,8 @@ class Columns(SavedModule, tag="columns"):
         numbers = x.index_select(1, self.numbers).nan_to_num(0.0).double()
         if not self.runs:
             return numbers
-        codes = (x > 0.5).index_select(1, self.hot).double() @ self.places
-        return torch.cat([numbers, codes], dim=1)
+        is_hot = x[:, : len(self.places)].to(torch.float64, copy=True).gt_(0.5)
+        return torch.cat([numbers, is_hot @ self.places], dim=1)
 
 
 class Forest(SavedModule, tag="forest"):
@@ -66,19 +66,24 @@ class Forest(SavedModule, tag="forest"):
     masks: Tensor
     values: Tensor
     words: list[int]
+    leaves: Tensor  # [words · 16]: `values` by `_slot`
+    first_slots: Tensor
 
     def __init__(
         self, columns: Columns, edges: Tensor, starts: Tensor, masks: Tensor, values: Tensor, words: list[int]
     ) -> None:
         super().__init__(columns=columns, edges=edges, starts=starts, masks=masks, values=values, words=words)
+        bits = torch.tensor([0, *(2**leaf for leaf in range(LEAVES))], device=values.device)
+        leaves = values[:, bits[_slot(bits).argsort()] % SLOTS]
+        first_slots = torch.arange(0, leaves.numel(), len(bits), dtype=torch.int32, device=values.device)
+        self.register_buffer("leaves", leaves.flatten() * UNIT, persistent=False)
+        self.register_buffer("first_slots", first_slots, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
-            return self._sums(self._bins(x))
-        budget = _CPU_WORDS if x.is_cpu else _DEVICE_WORDS
-        rows = max(1, budget // (len(self.edges) * len(self.values)))
-        blocks = (self._bins(part) for part in x.split(max(rows, _BINNED_ROWS)))
-        return torch.cat([self._sums(bins) for block in blocks for bins in block.split(rows, dim=1)])
+            return self._sums(x).T
+        rows = max(1, (_CPU_WORDS if x.is_cpu else _DEVICE_WORDS) // len(self.values))
+        return torch.cat([self._sums(block) for block in x.split(rows)], dim=1).T
 
     def _bins(self, x: Tensor) -> Tensor:
         """Each value's row of `masks`: `[columns, rows]`."""
@@ -89,13 +94,22 @@ class Forest(SavedModule, tag="forest"):
             bins = torch.searchsorted(self.edges, values)
         return bins + self.starts[:, None]
 
-    def _sums(self, bins: Tensor) -> Tensor:
-        words = len(self.values)
-        reached = self.masks.index_select(0, bins.flatten()).view(len(self.edges), -1, words)
-        while (count := len(reached)) > 1:
-            half = (count + 1) // 2  # with an odd count the halves overlap, which an AND does not mind
-            reached = reached[:half] & reached[count - half :]
-        first_slot = torch.arange(0, words * SLOTS, SLOTS, dtype=torch.int32, device=bins.device)
-        slots = reached[0].int() % SLOTS + first_slot
-        leaves = self.values.flatten().index_select(0, slots.flatten()).view(-1, words)
-        return torch.stack([own.sum(1) for own in leaves.split(self.words, dim=1)], dim=1) * UNIT
+    def _sums(self, x: Tensor) -> Tensor:
+        """`[outputs, rows]`, because arithmetic across a few outputs is fast only along the rows."""
+        masks = self.masks
+        first, *rest = self._bins(x).unbind()
+        reached = masks.index_select(0, first)
+        for bins in rest:
+            reached &= masks.index_select(0, bins)
+        slots = _slot(reached).add_(self.first_slots)
+        leaves = self.leaves.index_select(0, slots.flatten()).view_as(slots)
+        return torch.stack([own.sum(1) for own in leaves.split(self.words, dim=1)])
+
+
+def _slot(words: Tensor) -> Tensor:
+    """A place of its own for a word with no bit set, and for each word with one.
+
+    >>> sorted(_slot(torch.tensor([0, *(2**leaf for leaf in range(LEAVES))])).tolist()) == list(range(16))
+    True
+    """
+    return ((words.int() * _DE_BRUIJN) >> 12) & 15

@@ -30,7 +30,7 @@ def exact_softmax(logits: Tensor) -> Tensor:
     below_largest = (logits - logits.amax(-1, keepdim=True)).clamp(min=-64)
     power = 1 + below_largest * 2.0**-_SQUARINGS
     for _ in range(_SQUARINGS):
-        power = power * power
+        power *= power
     whole = (power * 2**40).round()
     return whole / whole.sum(-1, keepdim=True)
 
@@ -109,7 +109,7 @@ class CellChances(SavedModule, tag="cell_chances"):
     def joined(self, of_label: Tensor, of_group: Tensor) -> Tensor:
         shifted = (of_label * self.odds * 2**40).round()
         of_label = shifted / shifted.sum(1, keepdim=True)
-        return (of_label[..., None] * of_group * WHOLE).round().flatten(1).float()
+        return (of_label[..., None] * of_group * WHOLE).round().float().flatten(1).contiguous()
 
 
 class Heads(Bank, tag="heads"):
