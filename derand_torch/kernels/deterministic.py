@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
+from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.devices import exact_device, has_float64
 from derand_torch.kernels.hashing import RANGE
+from derand_torch.kernels.heads import Heads
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.projection import ProjectedBatch
 from derand_torch.kernels.saved_module import SavedModule
 from derand_torch.kernels.selectors import Selector
 
-_BLOCK = 2**18  # rows decided at once, so that memory does not grow with the batch
+# Rows decided at once, so that memory does not grow with the batch.
+_CPU_BLOCK = 125_000
+_DEVICE_BLOCK = 2**20
+_SAMPLE = 1024  # rows of a block that show how many are contested
 
 
 class Explanation(NamedTuple):
@@ -64,14 +69,14 @@ class Deterministic(SavedModule):
     def forward(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Tensor:
         inputs = Inputs(args, kwargs)
         if torch.compiler.is_exporting():
-            return self.decide(self.members.project(inputs, key, *self.readers()))
+            return self.decide(self._project(inputs, key))
         return self.decisions(inputs, key)
 
     def explain(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Explanation:
         return self.explanation(Inputs(args, kwargs), key)
 
     def decisions(self, inputs: Inputs, key: Tensor | None) -> Tensor:
-        return _beside(inputs, torch.cat(self._in_blocks(type(self).decide, inputs, key)))
+        return _beside(inputs, torch.cat(self._in_blocks(type(self)._decide_block, inputs, key)))
 
     def explanation(self, inputs: Inputs, key: Tensor | None) -> Explanation:
         blocks = self._in_blocks(Deterministic._explain, inputs, key)
@@ -88,8 +93,15 @@ class Deterministic(SavedModule):
         """The member and cluster behind each decision."""
         raise NotImplementedError
 
-    def _explain(self, batch: ProjectedBatch) -> Explanation:
+    def _project(self, inputs: Inputs, key: Tensor | None) -> ProjectedBatch:
+        return self.members.project(inputs, key, *self.readers())
+
+    def _decide_block(self, inputs: Inputs, key: Tensor | None) -> Tensor:
+        return self.decide(self._project(inputs, key))
+
+    def _explain(self, inputs: Inputs, key: Tensor | None) -> Explanation:
         output = self.members.output
+        batch = self._project(inputs, key)
         votes = self.members(batch)
         decision = self.decide(batch)
         mean = self.members.mass(votes, self.weights) / RANGE
@@ -97,24 +109,22 @@ class Deterministic(SavedModule):
         return Explanation(decision, *self.trace(batch, votes, decision), probability.squeeze(1))
 
     def _in_blocks(
-        self, fn: Callable[[Any, ProjectedBatch], Any], inputs: Inputs, key: Tensor | None
+        self, fn: Callable[[Any, Inputs, Tensor | None], Any], inputs: Inputs, key: Tensor | None
     ) -> list[Any]:
-        if not inputs.tensors():
+        if not (tensors := inputs.tensors()):
             raise DerandError(
                 "The model takes tensors with one entry a row. For raw rows, load it and predict."
             )
         if key is not None and (not isinstance(key, Tensor) or key.numel() != inputs.rows):
             raise DerandError(f"key must be a tensor with one id for each of the {inputs.rows} rows.")
-        device = exact_device(inputs.tensors()[0].device)
+        device = exact_device(tensors[0].device)
         inputs = inputs.map(lambda tensor: tensor.to(device))
         key = None if key is None else key.to(device)
         model = self if device == self.weights.device else deepcopy(self).to(device)
-        rows = min(_BLOCK, max(256, 2**22 // self.members.offsets.numel()))
+        most = _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
+        rows = min(most, max(256, 2**23 // self.members.offsets.numel()))
         with torch.no_grad():
-            return [
-                fn(model, model.members.project(inputs[b], None if key is None else key[b], *model.readers()))
-                for b in inputs.blocks(rows)
-            ]
+            return [fn(model, inputs[b], None if key is None else key[b]) for b in inputs.blocks(rows)]
 
 
 def _beside(inputs: Inputs, result: Tensor) -> Tensor:
@@ -169,12 +179,37 @@ class ByMember(Deterministic, tag="by_member"):
     def _member_at(self, position: Tensor) -> Tensor:
         return torch.bucketize(position, self.weights.cumsum(0), right=True)
 
+    def _runs_every_member(self) -> bool:
+        return isinstance(self.members.bank, Heads)
+
+    def _decide_block(self, inputs: Inputs, key: Tensor | None) -> Tensor:
+        """Where every member runs anyway, only the rows on which they disagree need a position."""
+        has_key = isinstance(self.selector.clusters, Key)  # it is cheap to read, and its absence is refused
+        would_stall = not self.weights.is_cpu  # a device would wait for the count of those rows
+        if has_key or would_stall or not self._runs_every_member():
+            return super()._decide_block(inputs, key)
+        votes = self.members.votes(inputs)
+        sample = self.members.contested(votes[:_SAMPLE])
+        if 2 * int(sample.count_nonzero()) > len(sample):  # too many to be worth copying
+            return self.choose(votes, self._positions(inputs))
+        decisions = votes[:, 0]
+        if len(contested := self.members.contested(votes).nonzero()[:, 0]):
+            decisions[contested] = self.choose(votes[contested], self._positions(inputs.select(contested)))
+        return decisions
+
+    def _positions(self, inputs: Inputs) -> Tensor:
+        batch = ProjectedBatch(self.members.identity(inputs), None, self.members.grid, self.selector)
+        return self.selector(batch)[1]
+
 
 class ByProbability(ByMember, tag="by_probability"):
     """The class whose interval of the ensemble's probability holds the row's position."""
 
     def decide(self, batch: ProjectedBatch) -> Tensor:
         return self.choose(self.members(batch), self.selector(batch)[1])
+
+    def _runs_every_member(self) -> bool:
+        return True
 
     def choose(self, votes: Tensor, position: Tensor) -> Tensor:
         return self.chooser(votes)(position)

@@ -1,5 +1,6 @@
 """Row fingerprints and pairwise independent hashes, in arithmetic that every runtime does exactly."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,8 +22,16 @@ _NAN = -(2.0**127) * 1.25  # what every NaN is hashed as
 def mix(x: Tensor) -> Tensor:
     """A fixed bijection of int64 that scatters neighbouring values (SplitMix64's constants)."""
     for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15)):
-        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return x ^ ((x >> 31) & (2**33 - 1))
+        x = _folded(x, shift).mul_(factor)
+    return _folded(x, 31)
+
+
+def _folded(x: Tensor, shift: int) -> Tensor:
+    """x ^ (x >> shift), as if x had no sign."""
+    high = x >> shift
+    high &= 2 ** (64 - shift) - 1
+    high ^= x
+    return high
 
 
 def pairwise_hash(cluster: Tensor, keys: Tensor, bits: int = BITS) -> Tensor:
@@ -80,10 +89,18 @@ def _words(x: Tensor) -> Tensor:
         x = x.long()
         halves = torch.stack([x & (RANGE - 1), (x >> BITS) & (RANGE - 1)], dim=2).flatten(1).double()
         return torch.where(halves < RANGE // 2, halves, halves - RANGE)
-    x = x.float().nan_to_num(_NAN, _LARGEST, -_LARGEST)
+    x = x.float()
+    if not torch.compiler.is_exporting() and x.is_cpu and _is_plain(x):
+        return x.view(torch.int32)
+    x = x.nan_to_num(_NAN, _LARGEST, -_LARGEST)
     if torch.compiler.is_exporting():
         return float_bits(x)
     return x.add_(0.0).view(torch.int32)  # adding zero turns −0 into +0
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether all values are finite and none is −0. Looking costs half of what mending does."""
+    return not x.numel() or (x.view(torch.int32).amin().item() > -(2**31) and math.isfinite(x.sum()))
 
 
 def float_bits(x: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.unsqueeze(1) if x.ndim == 1 else x.flatten(1)
 
 
-def _map(fn: Callable[..., Tensor], first: Any, *rest: Any) -> Any:
+def _map(fn: Callable[..., Any], first: Any, *rest: Any) -> Any:
     """Apply `fn` across the matching per-row tensors of equally nested structures."""
     if isinstance(first, Tensor) and first.ndim:
         return fn(first, *rest)
@@ -76,7 +76,8 @@ class Inputs:
 
     def tensors(self) -> list[Tensor]:
         found: list[Tensor] = []
-        self.map(found.append)
+        for arguments in (self.args, self.kwargs):
+            _map(found.append, arguments)
         return found
 
     @property

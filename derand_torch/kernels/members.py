@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from derand_torch.kernels.banks import Bank, Zero, linear_bank
+from derand_torch.kernels.banks import Bank, LinearBank, Zero, linear_bank
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.layout import Layout
 from derand_torch.kernels.network_bank import NetworkBank, network_bank
 from derand_torch.kernels.output import Output
 from derand_torch.kernels.projection import Grid, ProjectedBatch
 from derand_torch.kernels.saved_module import SavedModule
+from derand_torch.kernels.screening import is_worth_screening, screen
 
 
 class Members(SavedModule, tag="members"):
@@ -101,7 +102,7 @@ class Members(SavedModule, tag="members"):
 
     def project(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> ProjectedBatch:
         arguments = self._as_in_training(inputs)
-        own = () if isinstance(self.bank, NetworkBank) else (self,)  # networks are long to search, in vain
+        own = () if isinstance(self.bank, NetworkBank) else (self.bank,)  # networks are long to search
         batch = ProjectedBatch(self._identity_of(arguments), key, self.grid, *own, *readers)
         batch.arguments = arguments
         return batch
@@ -136,21 +137,35 @@ class Members(SavedModule, tag="members"):
     def forward(self, batch: ProjectedBatch, member: Tensor | None = None) -> Tensor:
         """Every member's decision `[rows, members, ...]`, or only that of each row's own `member`."""
         if member is None:
-            return self.output.decide(self.bank(batch).index_select(1, self.source) + self.offsets)
+            # Each member's scores stay side by side in memory, which is what makes sums over members fast.
+            scores = self.bank(batch).transpose(0, 1).index_select(0, self.source).transpose(0, 1)
+            return self.output.decide(scores + self.offsets)
         scores = self.bank(batch, self.source.index_select(0, member))
         return self.output.decide(scores + self.offsets.index_select(0, member))
 
+    def votes(self, inputs: Inputs) -> Tensor:
+        """Every member's decision `[rows, members, ...]`, where nothing else is wanted of these rows."""
+        if isinstance(self.bank, LinearBank) and self.output.kind == "binary":
+            x = self.identity(inputs).features()
+            if is_worth_screening(x, self.grid):
+                scores, doubtful = screen(x, self.grid, self.bank, self.source, self.offsets)
+                votes = self.output.decide(scores)
+                votes[doubtful] = self(self.project(inputs.select(doubtful)))
+                return votes
+        return self(self.project(inputs))
+
     def mass(self, votes: Tensor, weights: Tensor) -> Tensor:
         """The members' weighted sum of indicators `[rows, width]`."""
-        shares = self.output.indicators(votes) * weights.double()[:, None]
+        indicators = self.output.indicators(votes)
         if self.output.kind != "regression":
-            return shares.sum(1)
+            return weights.double() @ indicators
+        shares = indicators * weights.double()[:, None]
         first, *rest = shares.unbind(1)  # these are not integers, so the order of the sum is fixed
         return sum(rest, first)
 
     def contested(self, votes: Tensor) -> Tensor:
         """Marks the rows on which the members disagree. Only there does a strategy matter."""
-        return (votes != votes[:, :1]).flatten(1).any(1)
+        return (votes != votes[:, :1]).flatten(1).amax(1)  # ten times as fast as `any`
 
 
 def are_linear(networks: Sequence[nn.Module]) -> bool:
