@@ -35,7 +35,7 @@ def adult() -> tuple[pd.DataFrame, pd.Series]:
 
 
 def classifier(frame: pd.DataFrame, y: pd.Series) -> Model:
-    return dr.Classifier(constraints=[dr.equalized_odds(0.02)]).fit(frame, y, frame["sex"]).as_model()
+    return dr.Classifier(constraints=[dr.equalized_odds(0.02)]).fit(frame, y, frame["sex"])._as_model()
 
 
 def boosted_run() -> Model:

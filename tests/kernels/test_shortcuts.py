@@ -102,7 +102,7 @@ def test_rows_on_which_the_members_agree_need_no_position(strategy, classes, noi
 def test_nor_do_those_of_a_boosted_model(strategy):
     x, y, group = people(800)
     classifier = dr.Classifier(constraints=[dr.equalized_odds(0.01)], strategy=strategy, smoothing=False)
-    model = classifier.fit(x.numpy(), y.numpy(), group.numpy()).as_model()
+    model = classifier.fit(x.numpy(), y.numpy(), group.numpy())._as_model()
     x, _ = model.encode(people(ROWS, seed=1)[0].numpy())
     why = model.module.explain(x)
     is_contested = (why.probability > 0) & (why.probability < 1)

@@ -25,7 +25,7 @@ def applicants(rows, seed):
 def assert_alike_on_cuda(classifier, classes=2):
     frame, y, group = applicants(1500, seed=0)
     y = y if classes == 2 else y + (frame["age"] > 0.5).to_numpy()
-    model = classifier.fit(frame, y, sensitive_features=group).as_model()
+    model = classifier.fit(frame, y, sensitive_features=group)._as_model()
     x, _ = model.encode(applicants(30_000, seed=1)[0])
     x[0], x[1], x[2] = torch.nan, torch.inf, -0.0
     on_cpu, on_gpu = model.module, deepcopy(model.module).cuda()
