@@ -93,7 +93,7 @@ def factorize(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple[str
 def _matrix(block: pd.DataFrame | np.ndarray) -> np.ndarray:
     kinds = [dtype.kind for dtype in block.dtypes] if isinstance(block, pd.DataFrame) else [block.dtype.kind]
     if set(kinds) <= set("biuf"):
-        return _floats(pd.DataFrame(block, copy=False))
+        return _floats(block) if isinstance(block, pd.DataFrame) else np.asarray(block, np.float64, order="C")
     return np.column_stack([_column(column) for _, column in pd.DataFrame(block).items()])
 
 

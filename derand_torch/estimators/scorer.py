@@ -102,7 +102,7 @@ def _with_cells(
         )
     read = contested if isinstance(strategy, Randomized) else torch.ones_like(contested)
     blocks = list(hashed.inputs(X, np.flatnonzero(read), inputs.scores, side))
-    blocks += [] if read.all() else [inputs[~read]]
+    blocks += [] if read.all() else [scores_alone(inputs.scores.index_select(0, (~read).nonzero()[:, 0]))]
     labels = Labels.join([data.rows.labels[read], data.rows.labels[~read]])
     return replace(data, rows=Rows(blocks, labels), cluster_rows=hashed.cluster_rows(X))
 

@@ -36,13 +36,15 @@ def search_thresholds(
         raise DerandError(f"The score of row {int(wrong[0])} is not a finite number.")
     row_counts = compiled.row_counts(labels)
     cell = compiled.cells(labels)
-    # A side without rows has nothing to go by, so it takes the cuts of all rows and counts none.
-    cuts = [
-        Cuts(scores[rows], cell[rows], compiled.cells.count, labels[rows].weight)
-        if (rows := side == each).any()
-        else Cuts(scores, cell, compiled.cells.count, torch.zeros_like(scores))
-        for each in range(sides)
-    ]
+    weight = labels.weight
+
+    def cuts_of(rows: Tensor) -> Cuts:
+        if not len(rows):  # with nothing to go by, a side takes the cuts of all rows and counts none
+            return Cuts(scores, cell, compiled.cells.count, torch.zeros_like(scores))
+        own_weight = None if weight is None else weight[rows]
+        return Cuts(scores.take(rows), cell.take(rows), compiled.cells.count, own_weight)
+
+    cuts = [cuts_of((side == each).nonzero()[:, 0]) for each in range(sides)]
 
     def respond(costs: Tensor) -> tuple[Tensor, Tensor]:
         edges, accepted = zip(*(each.cheapest(costs[:, 0]) for each in cuts), strict=True)

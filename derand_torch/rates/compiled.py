@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
@@ -151,8 +152,9 @@ class CompiledProblem:
 
     def row_counts(self, labels: Labels) -> Tensor:
         """A table that holds only the numbers of rows."""
-        nothing = torch.zeros(len(labels), 1, self.events, dtype=torch.float64, device=labels.y.device)
-        return tally(nothing, self.cells(labels), self.cells.count, labels.weight)[0].cpu()
+        nothing = torch.zeros(len(labels), 1, 0, dtype=torch.float64, device=labels.y.device)
+        rows = tally(nothing, self.cells(labels), self.cells.count, labels.weight)[0].cpu()
+        return pad(rows, (self.events, 0))
 
     def counts(self, table: Tensor) -> Counts:
         flat = table.cpu().reshape(-1, self.matrix.shape[1])
@@ -173,11 +175,9 @@ class CompiledProblem:
     def costs(self, weights: Tensor, row_counts: Tensor) -> Tensor:
         """What one row adds to `weights` · terms, times the number of rows: `[cells, events + 1]`."""
         scale = self.counts(row_counts).perfect.masked_fill(self.absent, 1.0)
-        per_count = torch.cat([weights[:-1] / scale.repeat(2), torch.zeros_like(scale)])
-        costs = (
-            torch.sparse.mm(self._transposed, per_count[:, None]).view_as(row_counts)
-            * row_counts[:, ROWS].sum()
-        )
+        per_count = pad((weights[:-1].view(2, -1) / scale).flatten(), (0, len(scale)))
+        costs = torch.sparse.mm(self._transposed, per_count[:, None]).view_as(row_counts)
+        costs *= row_counts[:, ROWS].sum()
         costs[:, ROWS] += weights[-1]
         return costs
 

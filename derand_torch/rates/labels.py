@@ -48,6 +48,9 @@ class Labels:
         return Labels(fn(self.y), {name: fn(v) for name, v in self.attributes.items()}, key, weight)
 
     def __getitem__(self, rows: Tensor | slice) -> "Labels":
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:  # read once, and not for each column
+            places = rows.nonzero()[:, 0].to(self.y.device)
+            return self.map(lambda tensor: tensor.index_select(0, places))
         return self.map(lambda tensor: tensor[rows])
 
     def __len__(self) -> int:

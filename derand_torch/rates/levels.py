@@ -44,13 +44,13 @@ def code_of(levels: Levels, name: str, value: Value) -> int:
 
 def groups_of(levels: Levels, name: str, labels: Labels) -> list[Value]:
     """The groups that a gap runs over: the column's names, or else the numbers that the rows hold."""
-    codes = [int(code) for code in column(labels, name).unique().tolist()]
-    groups: Sequence[Value] = levels.get(name, codes)
+    codes = column(labels, name).long()
+    groups: Sequence[Value] = levels[name] if name in levels else codes.unique().tolist()
     if len(groups) > MAX_GROUPS:
         raise DerandError(f"{name!r} has {len(groups):,} groups, and the limit is {MAX_GROUPS}. Merge some.")
-    if name in levels and max(codes, default=-1) >= len(groups):
+    if name in levels and (codes >= len(groups)).any():
         raise DerandError(
-            f"{name!r} holds {max(codes)}, but its levels name only 0 to {len(groups) - 1}. "
+            f"{name!r} holds {int(codes.max())}, but its levels name only 0 to {len(groups) - 1}. "
             "Name every group, or give -1 to rows that are in none."
         )
     return list(groups)

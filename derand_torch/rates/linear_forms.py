@@ -176,6 +176,8 @@ class LinearForms:
 
     def peaks(self, terms: Tensor) -> Tensor:
         """As a call, but with only the largest form of each spread. `peak_places` says where each is from."""
+        if not self.spreads:
+            return self(terms)
         spread = (each.largest(terms)[..., None] for each in self.spreads)
         return torch.cat([self._singles(terms), *spread], dim=-1)
 

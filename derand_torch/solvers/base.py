@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.rates import surrogates
+from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.mixing import best_mixture
@@ -99,5 +101,10 @@ def constants(compiled: CompiledProblem, labels: Labels) -> tuple[Tensor, Tensor
         offsets = torch.eye(output.width)
     else:
         offsets = torch.tensor([[-1.0], [1.0]]).expand(2, output.width)
-    zeros = torch.zeros(len(labels), output.width, device=labels.y.device)
-    return offsets, torch.cat([measure(compiled, zeros, one[None], labels) for one in offsets])
+    if output.kind == "regression":
+        return offsets, measure(
+            compiled, torch.zeros(len(labels), 1, device=labels.y.device), offsets, labels
+        )
+    rows = compiled.row_counts(labels)[:, ROWS, None]
+    events = pad(output.indicators(output.decide(offsets)), (0, 1), value=1.0)
+    return offsets, compiled.terms(rows * events[:, None])

@@ -26,5 +26,5 @@ class Cuts:
 
     def cheapest(self, costs: Tensor) -> tuple[Tensor, Tensor]:
         """The threshold at which accepting costs least, given `costs` `[cells]` a row, and its counts."""
-        best = (self.accepted @ costs).argmin()
+        best = int(torch.mv(self.accepted, costs).argmin())
         return self.edges[best], self.accepted[best]

@@ -67,17 +67,13 @@ class Program:
     def add(self, terms: Tensor) -> None:
         """Further members, `[members, terms]`."""
         new = terms.numpy()
-        count = len(new)
         self._terms = np.concatenate([self._terms.reshape(-1, new.shape[1]), new])
-        columns = np.concatenate([np.ones((count, 1)), self._rows.forms(new, self._active)], axis=1)
-        self._highs.addCols(
-            count, np.zeros(count), np.zeros(count), np.full(count, np.inf), *_sparse(columns)
-        )
 
     def solve(self) -> Mixture:
         rows = self._rows
+        self._enter_members()
         if not len(self._active):
-            self._enter(rows.first(self._terms.mean(0)))
+            self._enter_rows(rows.first(self._terms.mean(0)))
         while True:
             own, weights, of_active = self._run()
             if len(self._active) == len(rows.room):
@@ -87,13 +83,21 @@ class Program:
             broken = np.flatnonzero(excess > TOLERANCE)
             if not len(broken):
                 break
-            self._enter(broken[np.argsort(-excess[broken])[:_BATCH]])
+            self._enter_rows(broken[np.argsort(-excess[broken])[:_BATCH]])
         duals = np.zeros(len(rows.room))
         duals[self._active] = of_active
         multipliers = torch.from_numpy(rows.multipliers(duals))
         return Mixture(torch.from_numpy(weights / weights.sum()), float(own[_SLACK]), multipliers)
 
-    def _enter(self, new: np.ndarray) -> None:
+    def _enter_members(self) -> None:
+        new = self._terms[self._highs.getNumCol() - self._own :]
+        count = len(new)
+        columns = np.concatenate([np.ones((count, 1)), self._rows.forms(new, self._active)], axis=1)
+        self._highs.addCols(
+            count, np.zeros(count), np.zeros(count), np.full(count, np.inf), *_sparse(columns)
+        )
+
+    def _enter_rows(self, new: np.ndarray) -> None:
         rows = self._rows
         self._active = np.concatenate([self._active, new])
         matrix = np.concatenate([rows.own[new], rows.forms(self._terms, new).T], axis=1)

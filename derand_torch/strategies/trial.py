@@ -18,15 +18,20 @@ class Trial:
         self._compiled = compiled
         self._contested = []
         members = model.members
-        settled = []
+        self._settled = compiled.row_counts(rows.labels[:0]).to(rows.labels.y.device)
         for inputs, labels in rows:
             votes = members(members.project(inputs))
-            contested = members.contested(votes)
-            settled.append(compiled.table(votes[~contested, :1], labels[~contested])[0])
-            if contested.any():
-                batch = members.project(inputs[contested], labels[contested].key, model.selector)
-                self._contested.append((batch, model.chooser(votes[contested]), labels[contested]))
-        self._settled = torch.stack(settled).sum(0)
+            is_settled = ~members.contested(votes)
+            if is_settled.all():
+                self._settled += compiled.table(votes[:, :1], labels)[0]
+                continue
+            if is_settled.any():
+                self._settled += compiled.table(votes[is_settled, :1], labels[is_settled])[0]
+                inputs = inputs[~is_settled]
+                votes = votes[~is_settled]
+                labels = labels[~is_settled]
+            batch = members.project(inputs, labels.key, model.selector)
+            self._contested.append((batch, model.chooser(votes), labels))
 
     @property
     def contested_rows(self) -> int:
