@@ -9,6 +9,7 @@ import math
 import warnings
 
 import torch
+from scipy.special import ndtri
 from torch import Tensor
 
 from derand_torch.arguments import checked
@@ -30,6 +31,10 @@ _ROWS_PER_FEATURE = 20  # with so many, a linear model has learnt too little of 
 _RESAMPLES = 2_000
 _BLOCKS = 1_024  # of rows, which are resampled whole
 _MIRRORED = 8  # pairs of resamples on which the mixture is chosen again
+_REPLAYS = 32  # pairs of samples of noise under which it is chosen again
+_FEW_LIMITS = 200  # with more, choosing is so slow that fewer samples are taken
+_NO_NOISE = 1e-9
+_EULER = 0.5772
 _EVENTS = 2**20  # counted at once
 _NUMBERS = 2**24  # in all blocks' tables, or all resamples' forms
 _MOST_ROOM = 0.9  # the share of a constraint's room that a margin may take; the rest is for the strategies
@@ -69,16 +74,16 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
 
     noise = sampling_noise(Ensemble.of(pool, plain), doubled, rows)[:, half]
     error = noise.std(0)
-    alone = torch.special.ndtri(torch.tensor(confidence)).item()
-    weights, margins = solve(alone * error)
+    alone = float(ndtri(confidence))
+    _, margins = solve(alone * error)
     optimism = _optimism(held_out.with_margins(doubled, margins), by_block)[half].clamp(min=0)
-    excess = doubled.excess(weights @ terms)[half] + optimism
-    wanted = _joint_z(alone, excess, error, noise, confidence) * error + optimism
+    further = _further_errors(doubled, terms, margins, noise, confidence)
+    wanted = (alone + further) * error + optimism
     weights, margins = solve(wanted)
 
     noise = sampling_noise(Ensemble.of(pool, weights), doubled, rows)[:, half]
     reached = _coverage(doubled.excess(weights @ terms)[half] + optimism, noise)
-    if reached < confidence - _NOTICEABLE:
+    if (margins < wanted).any() and reached < confidence - _NOTICEABLE:
         worst = int((wanted - margins.clamp(min=0)).argmax())
         constraint = compiled.problem.constraints[int(compiled.owner[worst])]
         count = len(rows) if pooled else len(data.validation)
@@ -168,12 +173,30 @@ def _coverage(excess: Tensor, noise: Tensor) -> float:
     return (excess - noise <= 0).all(1).double().mean().item()
 
 
-def _joint_z(alone: float, excess: Tensor, error: Tensor, noise: Tensor, confidence: float) -> float:
-    """The least z at which all forms hold together, if those with less room than z errors are given that."""
-    for z in torch.arange(alone, alone + 3, 0.05).tolist():
-        if _coverage(excess.minimum(-z * error), noise) >= confidence:
-            break
-    return z
+def _further_errors(
+    doubled: CompiledProblem, terms: Tensor, margins: Tensor, noise: Tensor, confidence: float
+) -> float:
+    """How many standard errors the `margins` lack for all inequalities to hold together.
+
+    The mixture is chosen again under each sample's noise. Treating the inequalities as separate risks would
+    ask for too much, because meeting one often gives room in the others.
+    """
+    half = held_out.second_half(doubled)
+    error = noise.std(0)
+    normal = float(ndtri(confidence))
+    # One that was denied its own margin is reported instead. No margin on the others would make up for it.
+    counted = (error > _NO_NOISE) & (margins >= normal * error - _NO_NOISE)
+    if not counted.any():
+        return 0.0
+    some = noise[: _REPLAYS if len(error) <= _FEW_LIMITS else _MIRRORED]
+    worst = []
+    for shift in torch.cat([some, -some]):
+        weights = best_mixture(held_out.with_margins(doubled, margins + shift), terms)
+        worst.append((doubled.excess(weights @ terms)[half] / error)[counted].nan_to_num(-torch.inf).max())
+    spread, mean = torch.std_mean(torch.stack(worst))
+    # So few samples do not show the tail. That of a maximum lies between a normal's and Gumbel's.
+    gumbel = (-math.log(-math.log(confidence)) - _EULER) * math.sqrt(6) / math.pi
+    return max(0.0, float(mean + max(normal, gumbel) * spread))
 
 
 def _shortage(wanted: float, granted: float, rows: int) -> str:
