@@ -33,7 +33,7 @@ class Table:
 
     @staticmethod
     def of(x: Tensor, columns: Columns, weight: Tensor | None) -> "Table":
-        values = np.concatenate([columns(part.cpu()).numpy() for part in chunks(x)])
+        values = np.concatenate([columns(part.cpu()).float().numpy() for part in chunks(x)])
         for codes in values.T[len(columns.numbers) :]:
             rare = np.argsort(-np.bincount(codes.astype(int)), kind="stable")[_MOST_CATEGORIES:]
             codes[np.isin(codes, rare)] = np.nan
@@ -47,7 +47,7 @@ class Table:
     def with_codes(self, codes: np.ndarray, count: int) -> "Table":
         """With one more category, whose `codes` are below `count`. It is no feature, so it has no place."""
         columns = Columns(self.columns.numbers, [*self.columns.runs, [0, count]])
-        common = np.where(codes < _MOST_CATEGORIES, codes, np.nan)
+        common = np.where(codes < _MOST_CATEGORIES, codes, np.nan).astype(np.float32)
         return Table(columns, np.column_stack([self.values, common]), self.weight)
 
     def translate(self, test: RawTest) -> tuple[int, float | np.ndarray]:

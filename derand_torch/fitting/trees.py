@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.forest import LEAVES, SLOTS, UNIT, Columns, Forest
 
 MAX_MASK_BYTES = 2**29
+
+_SLOT_OF_LEAF = 2 ** np.arange(LEAVES) % SLOTS
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,23 @@ def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Fores
     if 2 * starts[-1] * sum(words) > MAX_MASK_BYTES:
         raise DerandError(f"The trees would take over {MAX_MASK_BYTES // 2**20} MB as tables. Use fewer.")
 
-    masks = np.full((sum(words), starts[-1]), 2**LEAVES - 1, np.int16)
+    masks = np.zeros((sum(words), starts[-1]), np.int16)
     values = np.zeros((sum(words), SLOTS))
     first_word = 0
     for tree in (tree for trees in outputs for tree in trees):
-        used_bits: dict[int, int] = defaultdict(int)
-        for number, (value, reachable) in enumerate(_leaves(tree, tops, {})):
-            word = first_word + number // LEAVES
-            bit = 1 << number % LEAVES
-            used_bits[word] |= bit
-            values[word, bit % SLOTS] = round(value / UNIT)
-            for column, inside in reachable.items():
-                masks[word, bins[column]][~inside] &= ~bit
-        for word, bits in used_bits.items():
-            masks[word] &= bits
-        first_word += len(used_bits)
+        leaves: list[float] = []
+        forks = list(_forks(tree, leaves))
+        for first_leaf in range(0, len(leaves), LEAVES):
+            word = first_word + first_leaf // LEAVES
+            own = leaves[first_leaf : first_leaf + LEAVES]
+            values[word, _SLOT_OF_LEAF[: len(own)]] = np.round(np.array(own) / UNIT)
+            masks[word] = 2 ** len(own) - 1
+            for split, *sides in forks:
+                left, right = (np.int16((side >> first_leaf) % 2**LEAVES) for side in sides)
+                if left or right:
+                    goes_left = _goes_left(split, tops[split.column])
+                    masks[word, bins[split.column]] &= np.where(goes_left, ~right, ~left)
+        first_word = word + 1
 
     padded = np.full((len(tops), max(map(len, tops.values()))), np.inf)
     for row, own in zip(padded, tops.values(), strict=True):
@@ -70,15 +74,16 @@ def given(node: Node, column: int, code: int) -> Node:
     if not isinstance(node, Split):
         return node
     if node.column == column:
-        return given(node.left if np.isin(code, node.test) else node.right, column, code)
-    return replace(node, left=given(node.left, column, code), right=given(node.right, column, code))
+        return given(node.left if code in np.atleast_1d(node.test) else node.right, column, code)
+    return Split(node.column, node.test, given(node.left, column, code), given(node.right, column, code))
 
 
 def _splits(node: Node) -> Iterator[Split]:
-    if isinstance(node, Split):
-        yield node
-        yield from _splits(node.left)
-        yield from _splits(node.right)
+    waiting = [node]
+    while waiting:
+        if isinstance(node := waiting.pop(), Split):
+            yield node
+            waiting += [node.left, node.right]
 
 
 def _words(tree: Node) -> int:
@@ -96,19 +101,23 @@ def _edges(trees: Sequence[Node]) -> dict[int, np.ndarray]:
     return {column: np.array(sorted(found[column]), float) for column in sorted(found)}
 
 
-def _leaves(
-    node: Node, tops: dict[int, np.ndarray], reachable: dict[int, np.ndarray]
-) -> Iterator[tuple[float, dict[int, np.ndarray]]]:
-    """Each leaf's value and, for the columns on its path, the bins that lead to it."""
+def _forks(node: Node, leaves: list[float]) -> Iterator[tuple[Split, int, int]]:
+    """Each split, with a bit for each leaf on its left and on its right. The leaves join `leaves` in turn."""
     if not isinstance(node, Split):
-        yield node, reachable
+        leaves.append(node)
         return
-    top = tops[node.column]
-    is_category = isinstance(node.test, np.ndarray)
-    goes_left = np.isin(np.floor(top), node.test) if is_category else top <= node.test
-    earlier = reachable.get(node.column, True)
-    yield from _leaves(node.left, tops, reachable | {node.column: earlier & goes_left})
-    yield from _leaves(node.right, tops, reachable | {node.column: earlier & ~goes_left})
+    first = 1 << len(leaves)
+    yield from _forks(node.left, leaves)
+    middle = 1 << len(leaves)
+    yield from _forks(node.right, leaves)
+    yield node, middle - first, (1 << len(leaves)) - middle
+
+
+def _goes_left(split: Split, tops: np.ndarray) -> np.ndarray:
+    """For each bin, by its top."""
+    if isinstance(split.test, np.ndarray):
+        return (np.floor(tops)[:, None] == split.test).any(1)
+    return tops <= split.test
 
 
 def _only(columns: Columns, kept: list[int]) -> Columns:
