@@ -1,10 +1,14 @@
-"""Candidates that are linear heads on cell chances. The best head for given costs has them as its weights."""
+"""Candidates that are linear heads on cell chances. The best head for given costs has them as its weights.
+
+A head is `[width, chances + 1]`: integer weights, and then the offset.
+"""
 
 from dataclasses import asdict, replace
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.fitting.chances import Cells, ChanceModel
 from derand_torch.fitting.smoothing import cell_sizes, smoothed
@@ -79,10 +83,9 @@ def fit_heads(
 
 
 class _Responder:
-    """A head is `[width, chances + 1]`: integer weights, and then the offset."""
+    """Gives the best head for costs, on all the `sets` of rows together."""
 
     def __init__(self, compiled: CompiledProblem, sets: list[Rows], places: Tensor) -> None:
-        """It responds on all the `sets` of rows together."""
         self.compiled = compiled
         self.labels = Labels.join([rows.labels for rows in sets])
         self.places = places
@@ -91,20 +94,34 @@ class _Responder:
         self.row_counts = compiled.row_counts(self.labels)
 
     def __call__(self, costs: Tensor) -> tuple[Tensor, Tensor]:
-        weight = _whole(-costs[self.places].T)
+        head = whole_heads(pad(-costs[self.places].T, (0, 1)))
+        weight = head[:, :-1]
         if self.compiled.output.kind == "multiclass":
             decisions = (self.chances @ weight.T).argmax(1, keepdim=True)
-            return torch.nn.functional.pad(weight, (0, 1)), self.compiled.table(decisions, self.labels)[0]
+            return head, self.compiled.table(decisions, self.labels)[0]
         # The chances rank the rows; the threshold that is best for the counted costs is searched for.
         count = self.compiled.cells.count
         cuts = (Cuts(scores, self.cell, count, self.labels.weight) for scores in weight @ self.chances.T)
         edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
-        head = torch.cat([weight, -torch.stack(edges)[:, None]], dim=1)
+        head[:, -1] = -torch.stack(edges)
         return head, torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
 
 
-def _whole(weight: Tensor) -> Tensor:
-    return (weight / weight.abs().max().clamp(min=1e-300) * 2**WEIGHT_BITS).round()
+def whole_heads(heads: Tensor) -> Tensor:
+    """Each scaled and rounded to the integers that the kernel takes."""
+    largest = heads[..., :-1].abs().amax((-2, -1), keepdim=True)
+    return (heads / torch.where(largest > 0, largest, 1) * 2**WEIGHT_BITS).round()
+
+
+def heads_of(members: Members) -> Tensor:
+    assert isinstance(members.bank, Heads)
+    return torch.cat([members.bank.weight[members.source].double(), members.offsets[..., None]], dim=2)
+
+
+def with_heads(members: Members, heads: Tensor) -> Members:
+    """Other `heads` on the same scorer."""
+    bank = members.bank.replace(weight=heads[..., :-1].long())
+    return members.replace(bank=bank, source=torch.arange(len(heads)), offsets=heads[..., -1].clone())
 
 
 def _plain_head(compiled: CompiledProblem, scorer: CellChances) -> Tensor:
@@ -112,7 +129,7 @@ def _plain_head(compiled: CompiledProblem, scorer: CellChances) -> Tensor:
     by_label = torch.diag(1 / scorer.odds).repeat_interleave(scorer.groups, dim=1)
     if compiled.output.kind == "binary":
         by_label = by_label.diff(dim=0).expand(compiled.output.width, -1)
-    return torch.nn.functional.pad(_whole(by_label), (0, 1))
+    return whole_heads(pad(by_label, (0, 1)))
 
 
 def _members(compiled: CompiledProblem, scorer: CellChances, heads: Tensor, x: Tensor) -> Members:

@@ -14,7 +14,7 @@ from torch import Tensor
 from derand_torch.errors import DerandWarning
 from derand_torch.fitting import small_groups
 from derand_torch.fitting.calibration import calibrate
-from derand_torch.fitting.smoothing import own_shares, smoothed
+from derand_torch.fitting.smoothing import TRUSTED_ROWS, cell_sizes, smoothed
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
@@ -48,6 +48,7 @@ def weigh(
 ) -> Ensemble:
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
+    from derand_torch.fitting.closer_heads import drawn_together
     from derand_torch.fitting.cross_check import cross_checked, missed_out_of_fold
     from derand_torch.guarantees.confidence import tighten
     from derand_torch.solvers.mixing import best_mixture
@@ -63,8 +64,9 @@ def weigh(
         _warn(missed_out_of_fold(ensemble, compiled))
     else:
         ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
+    ensemble = drawn_together(ensemble, data)
     labels = (data.counted_rows or data.rows).labels
-    _warn(review(pool.terms, ensemble.pool_weights(), compiled, labels))
+    _warn(review(ensemble, compiled, labels))
     _warn(small_groups.unsupported(compiled, labels, ensemble.training_terms()))
     return ensemble
 
@@ -88,7 +90,7 @@ def _smoothed(data: FitData) -> FitData:
 
     compiled = data.require_compiled("Smoothing")
     cells = Cells(compiled, data.rows)
-    if data.rows.is_sample or not len(compiled.limits) or (own_shares(data) == 1).all():
+    if data.rows.is_sample or not len(compiled.limits) or cell_sizes(data).min() >= TRUSTED_ROWS:
         return data
     return smoothed(data, ChanceModel().fit(cells)(cells.x), cells.places)
 

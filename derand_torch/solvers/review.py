@@ -1,11 +1,11 @@
 """What a user should hear about a trained ensemble."""
 
 import torch
-from torch import Tensor
 
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import constants
+from derand_torch.solvers.ensemble import Ensemble
 
 
 def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
@@ -15,9 +15,10 @@ def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     return [f"{compiled.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
 
 
-def review(pool: Tensor, weights: Tensor, compiled: CompiledProblem, labels: Labels) -> list[str]:
-    """Doubts about the mixture, by `weights`, of the members whose terms are `pool`."""
-    terms = weights @ pool
+def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> list[str]:
+    """Doubts about an ensemble that came from training."""
+    assert ensemble.pool is not None
+    terms = ensemble.training_terms()
     figures = compiled.figures(terms)
     if at_fault := unmet(compiled, figures):
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
@@ -30,7 +31,7 @@ def review(pool: Tensor, weights: Tensor, compiled: CompiledProblem, labels: Lab
     rivals = (compiled.violation(constant_terms) <= 0) | (compiled.output.kind == "regression")
     losses = torch.where(rivals, compiled.loss(constant_terms), torch.inf)
     constant = losses.min().item()
-    best = compiled.loss(pool).min().item()
+    best = compiled.loss(ensemble.pool.terms).min().item()
     gain = constant - compiled.loss(terms).item()
     # Where a constant is the best model without constraints, as for tpr(), its lead is no gain to be had.
     within_reach = constant - best if best < compiled.loss(constant_terms).min() else 0.0

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from scipy.optimize import linprog
 import derand_torch as dr
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.chances import ChanceModel
+from derand_torch.fitting.cross_check import missed_out_of_fold
 from derand_torch.fitting.heads import fit_heads
 from derand_torch.fitting.smoothing import smoothed
 from derand_torch.kernels.heads import ScoreColumn
@@ -22,6 +24,8 @@ from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.saving.graphs import export_onnx
 from derand_torch.saving.model import Model
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import Rows, count_members
 from derand_torch.strategies.base import single
 
@@ -56,6 +60,39 @@ def test_the_heads_come_close_to_the_best_group_blind_classifier():
     found = figures(*boosted(dr.Problem(dr.equalized_odds(0.01)), *columns), rows_of(*columns))
     assert found.violation <= 0
     assert best - 1e-6 <= found.objective <= best + 0.002
+
+
+@pytest.mark.filterwarnings("ignore::derand_torch.DerandWarning")
+def test_heads_that_are_drawn_together_meet_the_same_limits_and_contest_fewer_rows():
+    x, y, _ = people(3000)
+    group = torch.bucketize(x[:, 0] + 0.5 * x[:, 4], torch.tensor([-0.5, 0.5, 1.5]))
+    close, data = boosted(dr.Problem(dr.demographic_parity(0.2)), x, y, group)
+    apart = Ensemble.of(close.pool, best_mixture(data.compiled, close.pool.terms))
+    rows = rows_of(x, y, group)
+    contested = [
+        each.members(each.members.project(Inputs((x,)))).diff().any(1).sum() for each in (close, apart)
+    ]
+    assert contested[0] < 0.7 * contested[1]
+    assert figures(close, data, rows).violation <= 0
+    assert figures(close, data, rows).objective < figures(apart, data, rows).objective + 0.01
+    assert figures(close, data, rows).rates == pytest.approx(data.compiled.values(close.training_terms()))
+
+
+def test_a_warning_says_when_only_the_flattered_rows_meet_a_constraint():
+    """Out of fold, nobody of the second group is accepted."""
+    x, y, group = people(1500)
+    ensemble, data = boosted(dr.Problem(dr.equal_opportunity(0.05)), x, y, group)
+
+    def doubts(chances):
+        unseen = Rows([Inputs((x,), scores=chances)], data.rows.labels)
+        return list(
+            missed_out_of_fold(replace(ensemble, pool=replace(ensemble.pool, unseen=unseen)), data.compiled)
+        )
+
+    chances = data.rows.blocks[0].scores
+    refused = torch.where(group[:, None] == 1, chances[chances[:, 2:].sum(1).argmin()], chances)
+    assert not doubts(chances)
+    assert "gap(tpr()) <= 0.05 is exceeded by 0." in doubts(refused)[0]
 
 
 @pytest.fixture(scope="module")
@@ -107,17 +144,17 @@ def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_chances():
     x, y, _ = people(3000)
     group = (torch.arange(3000) < 60).long()
     data = pipeline.prepare(dr.Problem(dr.equal_opportunity(0.02)), 1, rows_of(x, y, group))
-    chances = torch.rand(3000, 4, generator=torch.Generator().manual_seed(0))
-    chances[:, 3] *= x[:, 1].sigmoid()
+    # Far too sure of the label, which must not matter: only the order of its chances does.
+    of_label = torch.stack([-5 * x[:, 1], 5 * x[:, 1]], dim=1).double().sigmoid()
+    of_group = torch.stack([-x[:, 1], x[:, 1]], dim=1).sigmoid()
+    chances = (of_label[:, :, None] * of_group[:, None]).flatten(1)
     blended = smoothed(data, chances, torch.tensor([2, 4, 3, 5])).rows
     accepted = blended.each(lambda inputs, _: inputs.args[0][:, 1] > 0).long()
     found = data.compiled.values(data.compiled.terms(data.compiled.table(accepted[:, None], blended.labels)))
 
     inside, decided = (y == 1) & (group == 1), (x[:, 1] > 0).double()
-    own = inside.sum() / 150
-    expected = own * decided[inside].mean() + (1 - own) * np.average(
-        decided, weights=y * chances[:, 3] / chances[:, 2:].sum(1)
-    )
+    own = (inside.sum() / 150) ** 2
+    expected = own * decided[inside].mean() + (1 - own) * np.average(decided, weights=y * of_group[:, 1])
     assert found[0, 2].item() == pytest.approx(expected.item(), abs=0.01)
     assert found[0, 1].item() == pytest.approx(decided[(y == 1) & (group == 0)].mean().item())
 
