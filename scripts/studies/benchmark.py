@@ -1,32 +1,25 @@
-"""Speed and scale as ratios. Times are CPU seconds, on one thread unless OMP_NUM_THREADS says otherwise."""
+"""Speed and scale as ratios. Times are CPU seconds on one thread, or wall seconds with OMP_NUM_THREADS=2."""
 
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import benchmark_boosted
+import benchmark_deciding
+import benchmark_fit
+import benchmark_groups
 import lightning as L
 import pyarrow.parquet as pq
 import torch
-from common import DERAND, in_turn, measure, mlp, population, show, trainer, write_table
+from common import DERAND, SECONDS, in_turn, measure, mlp, population, show, trainer, write_table
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import derand_torch as dr
-
-
-def fit() -> None:
-    import benchmark_fit
-
-    benchmark_fit.run()
-
-
-def boosted() -> None:
-    import benchmark_boosted
-
-    benchmark_boosted.run()
 
 
 def overhead() -> None:
@@ -56,12 +49,6 @@ def overhead() -> None:
     )
 
 
-def inference() -> None:
-    import benchmark_deciding
-
-    benchmark_deciding.run()
-
-
 def startup() -> None:
     with tempfile.TemporaryDirectory() as folder:
         measure(
@@ -89,7 +76,7 @@ def startup() -> None:
     rows = [
         (name, times[name], code, base[code], times[name] / base[code]) for name, code in commands.items()
     ]
-    show("Whole commands", ["derand", "CPU s", "against", "CPU s", "ratio"], rows)
+    show("Whole commands", ["derand", SECONDS, "against", SECONDS, "ratio"], rows)
 
 
 def scale() -> None:
@@ -102,7 +89,20 @@ def scale() -> None:
                 [*DERAND, "predict", "run/models/varbin", "rows.parquet", "--out", "out.csv"], folder
             )
         found.append((f"{rows:,}", *train, *predict))
-    show("A whole run on ten features", ["rows", "train CPU s", "GB", "predict CPU s", "GB"], found)
+    show(
+        "A whole run on ten features", ["rows", f"train, {SECONDS}", "GB", f"predict, {SECONDS}", "GB"], found
+    )
+
+
+def boosted_scale() -> None:
+    found = []
+    for rows in (100_000, 1_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            table = write_table(Path(folder, "rows.parquet"), rows)
+            command = [*DERAND, "train", *table, "model=boosted", "strategy=auto", "out=run"]
+            found.append((f"{rows:,}", *measure(command, folder)))
+    lines = [(*row, row[1] / found[0][1]) for row in found]
+    show("A whole boosted run on ten features", ["rows", SECONDS, "GB", "ratio"], lines)
 
 
 def beyond_memory() -> None:
@@ -116,24 +116,20 @@ def beyond_memory() -> None:
         ):
             seconds, _ = measure([*limit, *DERAND, *command], folder)
             found.append((command[0], path.stat().st_size / 1e9, seconds))
-    show("Ten million rows of 100 features in 3 GB of memory", ["derand", "file, GB", "CPU s"], found)
-
-
-def groups() -> None:
-    import benchmark_groups
-
-    benchmark_groups.run()
+    show("Ten million rows of 100 features in 3 GB of memory", ["derand", "file, GB", SECONDS], found)
 
 
 if __name__ == "__main__":
-    sections = {
-        each.__name__: each
-        for each in (fit, boosted, overhead, inference, startup, scale, beyond_memory, groups)
-    }
+    own = {each.__name__: each for each in (overhead, startup, scale, boosted_scale, beyond_memory)}
+    with_splits = {"fit": benchmark_fit.run, "boosted": benchmark_boosted.run}
+    others = {"inference": benchmark_deciding.run, "groups": benchmark_groups.run}
+    names = [*with_splits, *others, *own]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    chosen = parser.parse_args().sections or list(sections)
-    if unknown := set(chosen) - set(sections):
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(names)}; by default all")
+    parser.add_argument("--splits", type=int, default=10, help="how many `fit` and `boosted` average over")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(names):
         parser.error(f"there is no section {unknown.pop()!r}")
-    for name in chosen:
+    sections = {name: partial(run, arguments.splits) for name, run in with_splits.items()} | others | own
+    for name in arguments.sections or names:
         sections[name]()

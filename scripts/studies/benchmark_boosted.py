@@ -8,7 +8,7 @@ from typing import Any
 import fairgbm
 import lightgbm
 import numpy as np
-from common import fit_boosted, setup_of, show, timed
+from common import SECONDS, THREADS, TREES, fit_boosted, setup_of, show, timed
 from fairlearn import reductions
 from oxonfair import DataDict, FairPredictor, group_metrics
 
@@ -16,7 +16,6 @@ import derand_torch as dr
 from derand_torch.encoding.runs import one_hot_runs
 from derand_torch.fitting.chances import ChanceModel
 
-SEEDS = range(10)
 SLACK = 0.02
 CASES = [
     ("adult", "equalized_odds"),
@@ -24,7 +23,6 @@ CASES = [
     ("compas", "equalized_odds"),
     ("law_school", "equalized_odds"),
 ]
-TREES = {"n_estimators": 150, "num_leaves": 15, "learning_rate": 0.07, "n_jobs": 1, "verbose": -1}
 
 Decide = Callable[[Any], Any]  # from rows to each one's chance of a yes
 
@@ -61,7 +59,7 @@ class Peers:
             "constraint_fnr_tolerance": SLACK,
             "num_leaves": 15,
             "learning_rate": 0.07,
-            "num_threads": 1,
+            "num_threads": THREADS,
             "verbose": -1,
         }
         data = fairgbm.Dataset(x, y, constraint_group=group, categorical_feature=self.categories)
@@ -87,9 +85,9 @@ def quality(yes: Any, y: Any, group: Any, is_odds: bool) -> tuple[float, float]:
     return np.abs(yes - y).mean(), np.abs(gaps).max()
 
 
-def compare(dataset: str, task: str, seeds: range = SEEDS) -> None:
+def compare(dataset: str, task: str, splits: int) -> None:
     found = defaultdict(list)
-    for seed in seeds:
+    for seed in range(splits):
         setup = setup_of(f"dataset={dataset}", f"task={task}", "model=boosted", f"seed={seed}")
         train, test = setup.dataset.splits["train"], setup.dataset.splits["test"]
         columns = ChanceModel(one_hot_runs(setup.dataset.schema)).columns(train.x.shape[1])
@@ -100,7 +98,8 @@ def compare(dataset: str, task: str, seeds: range = SEEDS) -> None:
             quality, y=test.y.numpy(), group=test.attributes["group"].numpy(), is_odds=peers.is_odds
         )
 
-        seconds, (_, post) = timed(partial(fit_boosted, setup, dr.Auto(seed=seed)))
+        # The first call of all also imports.
+        seconds, (_, post) = timed(partial(fit_boosted, setup, dr.Auto(seed=seed)), 1 if seed else 2)
         found["derand_torch, boosted, auto"].append((seconds, *judge(post.models["auto"](test.x))))
         contenders = {"Fairlearn over LightGBM": peers.fairlearn, "OxonFair": peers.oxonfair}
         contenders |= {"FairGBM": peers.fairgbm} if peers.is_odds else {}  # it has no demographic parity
@@ -108,9 +107,10 @@ def compare(dataset: str, task: str, seeds: range = SEEDS) -> None:
             seconds, decide = timed(fit)
             found[name].append((seconds, *judge(decide(columns(test.x).numpy()))))
     means = [(name, *np.mean(values, axis=0).tolist()) for name, values in found.items()]
-    show(f"{dataset}, {task}", ["tool", "CPU s", "test error", "test gap"], means)
+    header = ["tool", SECONDS, "test error", "test gap", "our time / theirs"]
+    show(f"{dataset}, {task}", header, [(*row, means[0][1] / row[1]) for row in means])
 
 
-def run() -> None:
+def run(splits: int) -> None:
     for case in CASES:
-        compare(*case)
+        compare(*case, splits)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from common import fit, fit_boosted, in_turn, mlp, population, setup_of, show
+from common import TREES, fit, fit_boosted, in_turn, mlp, population, setup_of, show
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -25,7 +25,6 @@ from derand_torch.saving.model import Model
 
 ROWS = 1_000_000
 CALLS = 200  # on one row, in each turn
-TREES = {"n_estimators": 150, "num_leaves": 15, "learning_rate": 0.07, "n_jobs": 1, "verbose": -1}
 
 
 def adult() -> tuple[pd.DataFrame, pd.Series]:

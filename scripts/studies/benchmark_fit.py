@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import peers
 import torch
-from common import fit, rows_of, show, timed
+from common import SECONDS, fit, rows_of, show, timed
 
 import derand_torch as dr
 from derand_torch.datasets import named_source
@@ -16,7 +16,6 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import count_members
 
-SEEDS = range(10)
 SLACKS = (0, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04)
 
 
@@ -70,9 +69,9 @@ def frozen_frontier(scorer: Any, train: Any, test: Any) -> list[tuple[float, flo
     return [quality(lambda x, g, model=model: model.probabilities(x, g)[:, 1], *test) for model in models]
 
 
-def run() -> None:
+def run(count: int) -> None:
     found, frontiers = defaultdict(list), []
-    for seed in SEEDS:
+    for seed in range(count):
         splits = prepare(named_source("adult"), seed=seed).splits
         train, test = (
             (part.x.double().numpy(), part.y.numpy(), part.attributes["group"].numpy())
@@ -96,7 +95,7 @@ def run() -> None:
             )
         frontiers.append(np.hstack([frontier(splits), frozen_frontier(scorer, train, test)]))
     means = [(name, *np.mean(values, axis=0).tolist()) for name, values in found.items()]
-    header = ["tool", "CPU s", "train gap", "test error", "test gap", "flips", "our time / theirs"]
+    header = ["tool", SECONDS, "train gap", "test error", "test gap", "flips", "our time / theirs"]
     for title, rows in (("Training, group unseen", means[:4]), ("A frozen scorer, group seen", means[4:])):
         show(title, header, [(*row, rows[0][1] / row[1]) for row in rows])
     show(

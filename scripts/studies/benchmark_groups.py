@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import DERAND, measure, population, show
+from common import DERAND, SECONDS, measure, population, show
 
 TRAIN = [*DERAND, "train", "dataset=table", "dataset.path=rows.parquet", "dataset.target=y", "out=run"]
 
@@ -21,7 +21,7 @@ def table(rows: int, **counts: int) -> pd.DataFrame:
 
 
 def whole_run(frame: pd.DataFrame, *overrides: str) -> tuple[float, float, pd.DataFrame]:
-    """CPU seconds, GB, and each method's figures on the training rows."""
+    """Seconds, GB, and each method's figures on the training rows."""
     with tempfile.TemporaryDirectory() as folder:
         frame.to_parquet(Path(folder, "rows.parquet"))
         cost = measure([*TRAIN, *overrides], folder)
@@ -40,14 +40,14 @@ def growth() -> None:
             (model, groups, seconds, seconds / runs[20][0], memory, *results.loc["auto"])
             for groups, (seconds, memory, results) in runs.items()
         ]
-    header = ["model", "groups", "CPU s", "ratio", "GB", "train error, auto", "violation"]
+    header = ["model", "groups", SECONDS, "ratio", "GB", "train error, auto", "violation"]
     show("A whole run on 20,000 rows under equalized odds", header, found)
 
 
 def intersections() -> None:
     frame = table(100_000, region=10, age=10)
     seconds, memory, results = whole_run(frame, "dataset.groups=[region,age]", "task.slack=0.2")
-    title = f"100 intersectional groups: {seconds:.0f} CPU s and {memory:.1f} GB"
+    title = f"100 intersectional groups: {seconds:.0f} {SECONDS} and {memory:.1f} GB"
     show(title, ["method", "train error", "violation"], results.reset_index().to_numpy().tolist())
 
 

@@ -34,6 +34,10 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 
 DERAND = [sys.executable, "-m", "derand_torch"]
+THREADS = torch.get_num_threads()
+# CPU time ignores a busy machine's other work, but cannot show what a second thread gains.
+CLOCK, SECONDS = (time.process_time, "CPU s") if THREADS == 1 else (time.perf_counter, "wall s")
+TREES = {"n_estimators": 150, "num_leaves": 15, "learning_rate": 0.07, "n_jobs": THREADS, "verbose": -1}
 
 
 def trainer(*callbacks: L.Callback, **settings: Any) -> L.Trainer:
@@ -83,12 +87,12 @@ def rows_of(split: Split) -> Rows:
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
-    """The least CPU time of `repeats` calls, and the last result."""
+    """The least time of `repeats` calls, and the last result."""
     times = []
     for _ in range(repeats):
-        start = time.process_time()
+        start = CLOCK()
         result = work()
-        times.append(time.process_time() - start)
+        times.append(CLOCK() - start)
     return min(times), result
 
 
@@ -117,18 +121,20 @@ def in_turn(title: str, contenders: dict[str, Callable[[], Any]], turns: int = 7
     """Shows each one's least time against the first's. They take turns, so that a slow spell hits all."""
     least = np.min([[timed(work)[0] for work in contenders.values()] for _ in range(turns)], axis=0).tolist()
     rows = [(name, time, time / least[0]) for name, time in zip(contenders, least, strict=True)]
-    show(title, ["what", "CPU s", "ratio"], rows)
+    show(title, ["what", SECONDS, "ratio"], rows)
 
 
 def measure(command: list[str], folder: str, repeats: int = 1) -> tuple[float, float]:
-    """A command's least CPU seconds, and its peak resident memory in GB."""
+    """A command's least seconds, and its peak resident memory in GB."""
     found = []
     for _ in range(repeats):
+        start = CLOCK()
         process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"This failed: {' '.join(command)}")
-        found.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6))
+        seconds = usage.ru_utime + usage.ru_stime if THREADS == 1 else CLOCK() - start
+        found.append((seconds, usage.ru_maxrss / 1e6))
     return min(found)
 
 
