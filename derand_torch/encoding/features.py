@@ -98,12 +98,34 @@ class Scalar:
 
 
 @dataclass
-class Category:
-    """One-hot levels, with one for missing values if training had any. Any other value is all zeros."""
+class OneHot:
+    """A feature for each level. Subclasses say which cells are the same level, and which are missing."""
 
     type: ClassVar[str] = "category"
     column: str
     levels: list[str]
+
+    @cached_property
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+    def encode(self, column: pd.Series) -> Encoded:
+        codes = self._codes(column)
+        return codes[:, None] == np.arange(len(self.names)), codes < 0
+
+    @cached_property
+    def _codes(self) -> Recall:
+        return Recall(self._read, self.levels)
+
+    def _read(self, column: pd.Series) -> np.ndarray:
+        """Each row's place in `names`, or -1."""
+        raise NotImplementedError
+
+
+@dataclass
+class Category(OneHot):
+    """One-hot levels, with one for missing values if training had any. Any other value is all zeros."""
+
     flagged: bool
 
     @classmethod
@@ -125,13 +147,6 @@ class Category:
 
     def describe(self) -> str:
         return f"category with {len(self.levels)} levels{', some missing' if self.flagged else ''}"
-
-    def encode(self, column: pd.Series) -> Encoded:
-        return _one_hot(self._codes(column), len(self.names))
-
-    @cached_property
-    def _codes(self) -> Recall:
-        return Recall(self._read, self.levels)
 
     def _read(self, column: pd.Series) -> np.ndarray:
         known = {fold(level): code for code, level in enumerate(self.levels)}
@@ -211,15 +226,11 @@ class Text:
 
 
 @dataclass
-class Levels:
+class Levels(OneHot):
     """One-hot values of a typed column, then a flag for a missing one. Any other value is all zeros.
 
     Unlike a `Category`, it keeps `a` and `A` apart and can have a level `NA`, as other libraries' models do.
     """
-
-    type: ClassVar[str] = "category"
-    column: str
-    levels: list[str]
 
     @staticmethod
     def spelled(cell: Any) -> str:
@@ -233,13 +244,6 @@ class Levels:
 
     def describe(self) -> str:
         return f"category with {len(self.levels)} levels"
-
-    def encode(self, column: pd.Series) -> Encoded:
-        return _one_hot(self._codes(column), len(self.names))
-
-    @cached_property
-    def _codes(self) -> Recall:
-        return Recall(self._read, self.levels)
 
     def _read(self, column: pd.Series) -> np.ndarray:
         rows, cells = pd.factorize(column)
@@ -288,10 +292,6 @@ def values_in(column: pd.Series, type: str, span: tuple[float, float] | None = N
     values, unreadable = _parse(column, type, span, None)
     finite(column, (np.zeros(len(column)), unreadable), type)
     return values
-
-
-def _one_hot(codes: np.ndarray, width: int) -> Encoded:
-    return codes[:, None] == np.arange(width), codes < 0
 
 
 def _parse(column: pd.Series, type: str, span: tuple[float, float] | None, day_first: bool | None) -> Parsed:

@@ -28,7 +28,7 @@ def as_frame(rows: Any, names: list[str] | None = None) -> pd.DataFrame:
     if len(names) != frame.shape[1]:
         raise DerandError(
             f"The model takes {len(names)} columns, but these rows have {frame.shape[1]}. "
-            "Pass those of training in their order, or a DataFrame that names them."
+            f"Pass a DataFrame that names them, or those of training in their order: {names}."
         )
     return frame.set_axis(names, axis=1)
 

@@ -89,7 +89,7 @@ class Schema:
         types = {feature.column: feature.type for feature in self.features}
         for name in self.attributes[GROUP].columns if self.use_groups else []:
             numeric = name in self.derived and self.derived[name].rule in ("above", "clip")
-            types.setdefault(self._raw(name), "number" if numeric else "category")
+            types.setdefault(self.raw_column(name), "number" if numeric else "category")
         if self.key:
             types.setdefault(self.key, "text")
         return types
@@ -102,7 +102,18 @@ class Schema:
     def label_inputs(self) -> list[str]:
         """The raw columns that `labelled` needs."""
         sliced = [name for attribute in self.attributes.values() for name in attribute.columns]
-        return list(dict.fromkeys(map(self._raw, [self.target.column, *sliced, *self.references])))
+        return list(dict.fromkeys(map(self.raw_column, [self.target.column, *sliced, *self.references])))
+
+    def raw_column(self, name: str) -> str:
+        """The column that `name` is derived from, or else `name` itself."""
+        return self.derived[name].column if name in self.derived else name
+
+    def placed_features(self) -> Iterator[tuple[Feature, range]]:
+        """Each feature with its places in an encoded row."""
+        end = 0
+        for feature in self.features:
+            start, end = end, end + len(feature.names)
+            yield feature, range(start, end)
 
     def read(
         self, path: str | Path, options: ReadOptions = DETECT, labelled: bool = False
@@ -144,15 +155,14 @@ class Schema:
         # Filled a feature at a time, which is fast only when each feature is contiguous.
         x = np.zeros((len(self.feature_names), len(frame)), np.float32)
         unseen: Counter[tuple[str, str]] = Counter()
-        start = 0
-        for feature in self.features:
+        for feature, places in self.placed_features():
             block, unknown = feature.encode(frame[found[feature.column]])
-            x[start : (start := start + block.shape[1])] = block.T
+            x[places.start : places.stop] = block.T
             unseen[_UNKNOWN, feature.column] = int(np.count_nonzero(unknown))
             if isinstance(feature, Scalar):
                 unseen[_FAR, feature.column] = int(np.count_nonzero(feature.far(block)))
         if self.use_groups:
-            x[start + self._known_groups(frame), np.arange(len(frame))] = 1
+            x[self.group_features[0] + self._known_groups(frame), np.arange(len(frame))] = 1
         return np.ascontiguousarray(x.T), +unseen
 
     def labelled(self, frame: pd.DataFrame) -> tuple[Tensor, dict[str, Tensor]]:
@@ -190,9 +200,6 @@ class Schema:
             raise DerandError(
                 f"The saved feature encoding is damaged ({error!r}). Restore the model."
             ) from error
-
-    def _raw(self, name: str) -> str:
-        return self.derived[name].column if name in self.derived else name
 
     def _columns(self, frame: pd.DataFrame, attribute: str) -> list[pd.Series]:
         return [label_column(frame, name, self.derived) for name in self.attributes[attribute].columns]

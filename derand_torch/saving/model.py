@@ -53,8 +53,6 @@ class Model(nn.Module, Inspectable):
         A model with a schema reads both from a DataFrame's columns, or from an array whose columns are
         `schema.inputs`, as SHAP passes rows. Any other takes numbers, and `key`.
         """
-        if self.schema and isinstance(frame, np.ndarray):
-            frame = _named(frame, self.schema.inputs)
         x, found = (
             self.schema.encode(frame) if self.schema else (_numbers(frame, self.module.members.row), None)
         )
@@ -153,15 +151,6 @@ def beside(kept: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
             f"The output would have two columns named {twice[0]!r}. Rename the one that you keep."
         )
     return joined
-
-
-def _named(rows: np.ndarray, inputs: list[str]) -> pd.DataFrame:
-    if rows.shape[1:] != (len(inputs),):
-        raise DerandError(
-            f"An array of shape {list(rows.shape)} has no column names. Pass a pandas DataFrame, or exactly "
-            f"these columns in this order: {inputs}."
-        )
-    return pd.DataFrame(rows, columns=inputs)
 
 
 def _columns(name: str, values: np.ndarray) -> dict[str, np.ndarray]:

@@ -126,19 +126,15 @@ def _margin(
 
 def _votes(module: Deterministic, x: Tensor) -> Tensor:
     """`[rows, members]`: each member's decision, by the first head if there are several."""
-    votes = module.members(module.members.project(Inputs((x,))))
+    votes = module.members.votes(Inputs((x,)))
     return votes if votes.ndim == 2 else votes[..., 0]
 
 
 def _features_by_column(schema: Schema) -> dict[str, list[int]]:
     columns: dict[str, list[int]] = {}
-    start = 0
-    for feature in schema.features:
-        end = start + len(feature.names)
-        columns.setdefault(feature.column, []).extend(range(start, end))
-        start = end
+    for feature, places in schema.placed_features():
+        columns.setdefault(feature.column, []).extend(places)
     if schema.use_groups:
-        names = schema.attributes[GROUP].columns
-        raw = [schema.derived[name].column if name in schema.derived else name for name in names]
+        raw = map(schema.raw_column, schema.attributes[GROUP].columns)
         columns.setdefault(" & ".join(raw), []).extend(schema.group_features)
     return columns
