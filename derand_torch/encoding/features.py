@@ -85,7 +85,7 @@ class Scalar:
     def standardise(self, values: np.ndarray) -> Encoded:
         values = self._round(values)
         missing = np.isnan(values)
-        scores = np.where(missing, 0.0, (values - self.mean) / self.scale).clip(-1e6, 1e6) + 0.0  # no -0.0
+        scores = np.where(missing, 0.0, standard_scores(values, self.mean, self.scale))
         if self.flagged:
             return np.column_stack([scores, missing]), np.zeros_like(missing)
         return scores[:, None], missing
@@ -94,7 +94,7 @@ class Scalar:
         return finite(column, _parse(column, self.type, span, self.day_first), self.type)
 
     def _round(self, values: np.ndarray) -> np.ndarray:
-        return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values
+        return rounded_to_float32(values) if self.single else values
 
 
 @dataclass
@@ -285,6 +285,14 @@ class Ranks:
         values = values_in(column, self.type, (self.low, self.high))
         codes = np.where(np.isnan(values), 0, np.searchsorted(self.edges, values) + 1)
         return codes[:, None] * self.step, np.zeros(len(column), bool)
+
+
+def standard_scores(values: np.ndarray, mean: float | np.ndarray, scale: float | np.ndarray) -> np.ndarray:
+    return ((values - mean) / scale).clip(-1e6, 1e6) + 0.0  # no -0.0
+
+
+def rounded_to_float32(values: np.ndarray) -> np.ndarray:
+    return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64)
 
 
 def values_in(column: pd.Series, type: str, span: tuple[float, float] | None = None) -> np.ndarray:

@@ -21,8 +21,9 @@ def as_frame(rows: Any, names: list[str] | None = None) -> pd.DataFrame:
     """A DataFrame, array, sparse matrix or list of rows. Unnamed columns get `names`, or else 0, 1, ..."""
     if hasattr(rows, "to_pandas"):
         rows = rows.to_pandas()
-    if isinstance(rows, pd.DataFrame) and list(rows.columns) != list(range(rows.shape[1])):
-        return rows.rename(columns=str)
+    if isinstance(rows, pd.DataFrame) and (given := rows.columns.tolist()) != list(range(len(given))):
+        is_text = all(type(name) is str for name in given)
+        return rows.copy(deep=False) if is_text else rows.rename(columns=str)
     frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(_matrix(rows), copy=False)
     names = names or [str(place) for place in frame.columns]
     if len(names) != frame.shape[1]:

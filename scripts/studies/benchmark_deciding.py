@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from common import TREES, fit, fit_boosted, in_turn, mlp, population, setup_of, show
+from common import TREES, fit, fit_boosted, in_turn, mlp, population, setup_of, show, trainer
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -22,6 +22,7 @@ import derand_torch as dr
 from derand_torch.datasets import EMBEDDED
 from derand_torch.datasets.adult import CATEGORIES, COLUMNS
 from derand_torch.saving.model import Model
+from derand_torch.training.loader import TensorBatches
 
 ROWS = 1_000_000
 CALLS = 200  # on one row, in each turn
@@ -33,8 +34,8 @@ def adult() -> tuple[pd.DataFrame, pd.Series]:
     return frame.drop(columns=["fnlwgt", "income"]), frame["income"]
 
 
-def classifier(frame: pd.DataFrame, y: pd.Series) -> Model:
-    return dr.Classifier(constraints=[dr.equalized_odds(0.02)]).fit(frame, y, frame["sex"])._as_model()
+def classifier(frame: pd.DataFrame, y: pd.Series) -> dr.Classifier:
+    return dr.Classifier(constraints=[dr.equalized_odds(0.02)]).fit(frame, y, frame["sex"])
 
 
 def boosted_run() -> Model:
@@ -79,12 +80,20 @@ def linear() -> None:
         "hashing": dr.Hashing(),
         "balanced, kmeans": dr.Balanced(clustering="kmeans"),
     }
+    trained = dr.Derandomize(dr.Hashing())
+    batch = x[:10_000], y[:10_000], group[:10_000]
+    runner = trainer(dr.Lagrangian(), trained, max_steps=150)
+    runner.fit(
+        dr.Linear(dr.Problem(dr.equalized_odds()), batch[0]), TensorBatches(runner, batch, None, 150, 0)
+    )
+    hashing = trained.models["hashing"]
     in_turn(
         "A million rows, five linear members",
         {
             "a float32 product, x @ weight": lambda: x @ weight,
             "the same with the weights stored as nn.Linear does": partial(F.linear, x, weight.T.contiguous()),
             **{name: partial(derandomized(linear_members(), each), x) for name, each in strategies.items()},
+            f"hashing, with {len(hashing.members)} trained members instead": partial(hashing, x),
         },
     )
 
@@ -123,7 +132,10 @@ def boosted() -> None:
     from lightgbm import LGBMClassifier
 
     frame, y = adult()
-    for door, model in {"dr.Classifier": classifier(frame, y), "model=boosted": boosted_run()}.items():
+    for door, model in {
+        "dr.Classifier": classifier(frame, y)._as_model(),
+        "model=boosted": boosted_run(),
+    }.items():
         x = model.encode(frame)[0]
         columns = model.module.members.bank.scorer.forest.columns
         codes = columns(x)
@@ -161,13 +173,15 @@ def one_row() -> None:
     )
     encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
     codes = make_column_transformer((encoder, CATEGORIES), remainder="passthrough")
+    estimator = classifier(frame, y)
     booster = LGBMClassifier(**TREES, categorical_column=list(range(len(CATEGORIES))))
     in_turn(
         f"{CALLS} frames of one raw Adult row, boosted",
         {
             "a pipeline with LightGBM": each_row(make_pipeline(codes, booster).fit(frame, y)),
             "auto, by model=boosted": each_row(boosted_run()),
-            "auto, by dr.Classifier": each_row(classifier(frame, y)),
+            "auto, by dr.Classifier, as a saved model": each_row(estimator._as_model()),
+            "dr.Classifier's own predict": each_row(estimator),
         },
     )
 
@@ -186,7 +200,7 @@ def wall_milliseconds(work: Callable[[], Any], repeats: int) -> float:
 
 def gpu() -> None:
     frame, y = adult()
-    trees = classifier(frame, y)
+    trees = classifier(frame, y)._as_model()
     x = population(ROWS, 100)[0]
     product = nn.Linear(100, 5, bias=False).requires_grad_(False)
     cases = {

@@ -1,4 +1,4 @@
-"""A few rows, whose cells are recalled, get the features, warnings and errors of the general reading."""
+"""The shortcuts for a few rows give the features, warnings and errors of the general reading."""
 
 import warnings
 
@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from derand_torch.encoding import recall
-from derand_torch.encoding.features import Category, Levels
+from derand_torch.encoding import recall, together
+from derand_torch.encoding.features import Category, Levels, Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError
@@ -33,6 +33,7 @@ LEVELS = [
 ]
 OTHERS = [" a", "new  york", "unseen", "", "nan", "17,0", "1.000", "2,5", "e\u0301", UNCALCULATED, b"a"]
 NUMBERS = [1, 17, -3, 1000, 2**70, 1.0, 1.25, True, np.int8(1)]
+ODD_NUMBERS = [np.nan, np.inf, 1e15, -0.0, "?", "x", "7"]
 GAPS = [None, np.nan, pd.NA, pd.NaT]
 DTYPES = [object, None, "category", "string[python]", "string[pyarrow]", "Int64", "float32"]
 
@@ -73,6 +74,28 @@ def test_recalling_changes_nothing(kind, seed, monkeypatch):
     assert 20 < len(asked) < len(frames) - 20
     monkeypatch.setattr(recall, "FEW_ROWS", -1)
     assert recalled == [outcome(schema, frame) for frame in frames]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_standardising_together_changes_nothing(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    sizes, centres = 10.0 ** random.integers(-3, 9, size=(2, 12))
+    table = pd.DataFrame(random.normal(centres, sizes, (60, 12))).add_prefix("x")
+    table = table.assign(whole=random.integers(2**60, size=60), flag=table["x0"] > centres[0], constant=0.1)
+    table = table.astype({"x1": "float32", "x2": "Float64", "x3": str})
+    table.loc[::9, "x4"] = np.nan
+    features = [Scalar.fit(column[:40]) for _, column in table.items()]
+    schema = Schema(Target("y", "binary", [0, 1], {"0": 0, "1": 1}), features)
+    frames = [table.sample(random.integers(4), random_state=random).iloc[:, ::-1].copy() for _ in range(60)]
+    for frame in frames[::2]:
+        frame[random.choice(table.columns)] = ODD_NUMBERS[random.integers(len(ODD_NUMBERS))]
+
+    assert len(together.ordinary_scores(features, table[1:3], {name: name for name in table})) > 8
+    at_once = [outcome(schema, frame) for frame in frames]
+    assert any(warned for _, warned in at_once)
+    assert any(isinstance(result, str) for result, _ in at_once)
+    monkeypatch.setattr(together, "FEW_ROWS", -1)
+    assert at_once == [outcome(schema, frame) for frame in frames]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint64", "float32", "float64"])
