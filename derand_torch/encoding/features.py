@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.encoding.embedding import MODEL, embed
-from derand_torch.encoding.recall import Recall
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import USUAL_SPAN, date_order, parse_dates
 from derand_torch.tables.text import MISSING, fold
@@ -110,12 +109,14 @@ class OneHot:
         raise NotImplementedError
 
     def encode(self, column: pd.Series) -> Encoded:
-        codes = self._codes(column)
+        codes = self._read(column)
         return codes[:, None] == np.arange(len(self.names)), codes < 0
 
     @cached_property
-    def _codes(self) -> Recall:
-        return Recall(self._read, self.levels)
+    def known_codes(self) -> dict[str | None, int]:
+        """The code of a cell that is spelled as a level, or is missing. No other cell has a say in it."""
+        cells = [*self.levels, None]
+        return dict(zip(cells, self._read(pd.Series(cells, dtype=object)).tolist(), strict=True))
 
     def _read(self, column: pd.Series) -> np.ndarray:
         """Each row's place in `names`, or -1."""

@@ -15,9 +15,9 @@ from torch import Tensor
 from derand_torch.encoding.attributes import Attribute, combinations
 from derand_torch.encoding.derived import Derived, label_column
 from derand_torch.encoding.features import ENCODINGS, Category, Feature, Levels, Ranks, Scalar
+from derand_torch.encoding.few_rows import ordinary_blocks
 from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.target import Target
-from derand_torch.encoding.together import ordinary_scores
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.tables.header import is_numbered
 from derand_torch.tables.numerals import plainly
@@ -156,10 +156,10 @@ class Schema:
         # Filled a feature at a time, which is fast only when each feature is contiguous.
         x = np.zeros((len(self.feature_names), len(frame)), np.float32)
         unseen: Counter[tuple[str, str]] = Counter()
-        ordinary = ordinary_scores(self.features, frame, found)
+        ordinary = ordinary_blocks(self.features, frame, found)
         for index, (feature, places) in enumerate(self.placed_features()):
             if index in ordinary:
-                x[places.start] = ordinary[index]
+                x[places.start : places.start + len(ordinary[index])] = ordinary[index]
                 continue
             block, unknown = feature.encode(frame[found[feature.column]])
             x[places.start : places.stop] = block.T

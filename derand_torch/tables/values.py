@@ -57,7 +57,7 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, st
 
     Unless `strict`, a mark that is still in doubt is no error.
     """
-    if is_plain_number(column.dtype):
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return column.to_numpy(np.float64), np.zeros(len(column), bool)
     array = to_arrow(column)
     if is_temporal(array):
@@ -97,11 +97,6 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, st
             f"or thousands. Set {option('decimal')} to point or comma."
         )
     return per_row(values, codes)
-
-
-def is_plain_number(dtype: object) -> bool:
-    """Whether NumPy holds such a column as numbers, so that there is nothing to parse."""
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def _check_percentages(

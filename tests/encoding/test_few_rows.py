@@ -1,4 +1,4 @@
-"""The shortcuts for a few rows give the features, warnings and errors of the general reading."""
+"""The shortcut for a few rows gives the features, warnings and errors of the general reading."""
 
 import warnings
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from derand_torch.encoding import recall, together
+from derand_torch.encoding import few_rows
 from derand_torch.encoding.features import Category, Levels, Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
@@ -52,9 +52,18 @@ def outcome(schema, frame):
     return result, [str(each.message) for each in caught]
 
 
+def assert_alike_without_the_shortcut(schema, frames, monkeypatch):
+    found = {name: name for name in schema.inputs}
+    assert sum(bool(few_rows.ordinary_blocks(schema.features, frame, found)) for frame in frames) > 10
+    outcomes = [outcome(schema, frame) for frame in frames]
+    assert any(warned for _, warned in outcomes)
+    monkeypatch.setattr(few_rows, "FEW_ROWS", 0)
+    assert outcomes == [outcome(schema, frame) for frame in frames]
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("kind", [Category, Levels])
-def test_recalling_changes_nothing(kind, seed, monkeypatch):
+def test_categories(kind, seed, monkeypatch):
     random = np.random.default_rng(seed)
     levels = random.permutation(LEVELS)[:10].tolist()
     feature = Levels("c", levels) if kind is Levels else Category("c", levels, flagged=bool(seed % 2))
@@ -68,21 +77,17 @@ def test_recalling_changes_nothing(kind, seed, monkeypatch):
         except (TypeError, ValueError, OverflowError):
             continue  # the type cannot hold these cells
 
-    read, asked = feature._codes.read, []
-    monkeypatch.setattr(feature._codes, "read", lambda column: asked.append(column) or read(column))
-    recalled = [outcome(schema, frame) for frame in frames]
-    assert 20 < len(asked) < len(frames) - 20
-    monkeypatch.setattr(recall, "FEW_ROWS", -1)
-    assert recalled == [outcome(schema, frame) for frame in frames]
+    assert_alike_without_the_shortcut(schema, frames, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_standardising_together_changes_nothing(seed, monkeypatch):
+def test_numbers(seed, monkeypatch):
     random = np.random.default_rng(seed)
     sizes, centres = 10.0 ** random.integers(-3, 9, size=(2, 12))
     table = pd.DataFrame(random.normal(centres, sizes, (60, 12))).add_prefix("x")
     table = table.assign(whole=random.integers(2**60, size=60), flag=table["x0"] > centres[0], constant=0.1)
-    table = table.astype({"x1": "float32", "x2": "Float64", "x3": str})
+    table["count"] = random.integers(9, size=60)
+    table = table.astype({"x1": "float32", "x2": "Float64", "x3": str, "x5": object, "x6": "category"})
     table.loc[::9, "x4"] = np.nan
     features = [Scalar.fit(column[:40]) for _, column in table.items()]
     schema = Schema(Target("y", "binary", [0, 1], {"0": 0, "1": 1}), features)
@@ -90,12 +95,7 @@ def test_standardising_together_changes_nothing(seed, monkeypatch):
     for frame in frames[::2]:
         frame[random.choice(table.columns)] = ODD_NUMBERS[random.integers(len(ODD_NUMBERS))]
 
-    assert len(together.ordinary_scores(features, table[1:3], {name: name for name in table})) > 8
-    at_once = [outcome(schema, frame) for frame in frames]
-    assert any(warned for _, warned in at_once)
-    assert any(isinstance(result, str) for result, _ in at_once)
-    monkeypatch.setattr(together, "FEW_ROWS", -1)
-    assert at_once == [outcome(schema, frame) for frame in frames]
+    assert_alike_without_the_shortcut(schema, frames, monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint64", "float32", "float64"])
