@@ -29,7 +29,7 @@ def as_frame(rows: Any, names: list[str] | None = None) -> pd.DataFrame:
     if len(names) != frame.shape[1]:
         raise DerandError(
             f"The model takes {len(names)} columns, but these rows have {frame.shape[1]}. "
-            f"Pass a DataFrame that names them, or those of training in their order: {names}."
+            f"Pass a DataFrame that names them, or those of training in this order: {names}."
         )
     return frame.set_axis(names, axis=1)
 
