@@ -11,6 +11,7 @@ from derand_torch.fitting.histogram_trees import RawTest, histogram_trees
 from derand_torch.fitting.trees import Node
 from derand_torch.kernels.forest import LEAVES, Columns
 from derand_torch.kernels.inputs import chunks
+from derand_torch.progress import stage
 
 NEVER = -64.0  # the logit of a class that no row has
 
@@ -60,6 +61,7 @@ class Table:
         return test.column, np.setdiff1d(np.arange(width + 1), test.right)
 
 
+@stage("Boosting")
 def boost(
     table: Table, y: np.ndarray, classes: int, *, most_trees: int, refit: bool, seed: int
 ) -> list[list[Node]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
+from derand_torch.progress import stage
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem
@@ -29,6 +30,7 @@ class Responses(NamedTuple):
     multipliers: Tensor  # those that it responds to, of the goal and then of the limits
 
 
+@stage("Searching for members")
 def best_responses(
     compiled: CompiledProblem, row_counts: Tensor, respond: Responder, patience: int = 1
 ) -> Responses:

@@ -226,7 +226,7 @@ class Lagrangian(L.Callback):
         if doubt:
             warnings.warn(doubt, DerandWarning, stacklevel=2)
 
-    @stage("Fitting the scores and searching for members")
+    @stage("Fitting")
     def _search(self, trainer: L.Trainer, module: Searching) -> None:
         def read(one_pass: Pass) -> Rows:
             batches = (module.rows_in(on_device(trainer, batch)) for batch in one_pass(trainer))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
@@ -15,29 +16,29 @@ _sparse_forms = WeakTensorKeyDictionary()
 
 def remember(x: Tensor) -> None:
     """Keep a sparse form of `x`, which must not change, for as long as it lives, if that saves time."""
-    is_large_table = x.ndim == 2 and x.numel() >= _FEWEST_NUMBERS
-    if is_large_table and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad:
-        is_entry = x.numpy() != 0
-        counts = is_entry.sum(1)
-        if counts.sum() <= _DENSEST * x.numel():
-            (places,) = is_entry.ravel().nonzero()
-            starts = [0, *counts.cumsum().tolist()]
-            _sparse_forms[x] = csr_array((x.numpy().take(places), places % x.shape[1], starts), x.shape)
+    is_large_table = x.ndim == 2 and _FEWEST_NUMBERS <= x.numel() < 2**31
+    if not (is_large_table and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad):
+        return
+    is_entry = x.numpy() != 0
+    if np.count_nonzero(is_entry) <= _DENSEST * x.numel():
+        places = np.flatnonzero(is_entry).astype(np.int32)
+        rows = csr_array((x.numpy().take(places), np.divmod(places, x.shape[1])), x.shape)
+        _sparse_forms[x] = rows, rows.T.tocsr()
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`."""
     if not torch.compiler.is_compiling() and x in _sparse_forms and weight.dtype == x.dtype:
-        return _SparseProduct.apply(_sparse_forms[x], weight)
+        return _SparseProduct.apply(*_sparse_forms[x], weight)
     return torch.mv(x, weight[0])[:, None] if len(weight) == 1 else x @ weight.T
 
 
 class _SparseProduct(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: csr_array, weight: Tensor) -> Tensor:
-        context.x = x
+    def forward(context: Any, x: csr_array, transposed: csr_array, weight: Tensor) -> Tensor:
+        context.transposed = transposed
         return torch.from_numpy(x @ weight.detach().numpy().T)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, torch.from_numpy(context.x.T @ gradient.numpy()).T
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, torch.from_numpy(context.transposed @ gradient.numpy()).T

@@ -16,6 +16,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import count_members
 
+SHORT = {"steps": 80, "every": 4}  # trainer.max_steps=80 solver.every=4
 SLACKS = (0, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04)
 
 
@@ -34,8 +35,9 @@ def flips(decide: peers.Decide, x: Any, _: Any, group: Any) -> float:
     return np.mean(2 * yes * (1 - yes))
 
 
-def ours(train: Any, strategy: Any) -> peers.Decide:
-    model = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), train, strategy)[1].models[strategy.name]
+def ours(train: Any, strategy: Any, **schedule: int) -> peers.Decide:
+    problem = dr.Problem(dr.equalized_odds(peers.SLACK))
+    model = fit(problem, train, strategy, **schedule)[1].models[strategy.name]
     return lambda x, _: model(torch.from_numpy(x)).numpy()
 
 
@@ -81,6 +83,10 @@ def run(count: int) -> None:
         contenders = {  # the cheap ones are timed thrice, so that first-call imports do not count
             "derand_torch, varbin": (partial(ours, splits["train"], dr.VarBin(seed=seed)), 3),
             "derand_torch, auto": (partial(ours, splits["train"], dr.Auto(seed=seed)), 1),
+            "derand_torch, varbin, 80 steps": (
+                partial(ours, splits["train"], dr.VarBin(seed=seed), **SHORT),
+                3,
+            ),
             "ExponentiatedGradient": (partial(peers.exponentiated_gradient, *train), 1),
             "Cooper, 2,000 steps": (partial(peers.cooper_lagrangian, *train), 1),
             "derand_torch, from_scorer": (partial(ours_frozen, scorer, *train), 3),
@@ -96,7 +102,7 @@ def run(count: int) -> None:
         frontiers.append(np.hstack([frontier(splits), frozen_frontier(scorer, train, test)]))
     means = [(name, *np.mean(values, axis=0).tolist()) for name, values in found.items()]
     header = ["tool", SECONDS, "train gap", "test error", "test gap", "flips", "our time / theirs"]
-    for title, rows in (("Training, group unseen", means[:4]), ("A frozen scorer, group seen", means[4:])):
+    for title, rows in (("Training, group unseen", means[:5]), ("A frozen scorer, group seen", means[5:])):
         show(title, header, [(*row, rows[0][1] / row[1]) for row in rows])
     show(
         "Our frontier on the test rows",
