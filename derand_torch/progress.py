@@ -12,6 +12,7 @@ T = TypeVar("T")
 _PATIENCE = 1.0  # seconds before a stage appears
 _REFRESH = 0.25
 _COUNTED = "{desc} |{bar:30}| {n:,}/{total:,} [{elapsed}<{remaining}]"
+_OPEN_ENDED = "{desc}: {n:,} [{elapsed}]"
 _TIMED = "{desc} [{elapsed}]"
 
 
@@ -24,7 +25,7 @@ def is_watched() -> bool:
 def stage(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """A line that counts the seconds, and goes when the block ends. It also serves as a decorator.
 
-    With a `total` it is a bar, and the block reports to the yielded function how much more it has done.
+    The block may tell the yielded function how much more it has done. With a `total`, that fills a bar.
     """
     if not is_watched():
         yield lambda _: None
@@ -39,6 +40,7 @@ def stage(title: str, total: int | None = None) -> Iterator[Callable[[int], None
 
     def advance(done: int) -> None:
         bar.n += done
+        bar.bar_format = _COUNTED if total else _OPEN_ENDED
 
     def redraw() -> None:
         """In a thread of its own, since a stage may be one long call."""

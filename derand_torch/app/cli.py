@@ -16,7 +16,7 @@ from typing import Any
 
 from derand_torch import __version__
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.progress import tell
+from derand_torch.progress import stage, tell
 
 COMMANDS = {
     "train": "train, derandomize and track a model; takes Hydra overrides",
@@ -93,7 +93,8 @@ def _dispatch(argv: list[str]) -> int | None:
         parser.parse_args([name])
     if name not in COMMANDS:
         raise DerandError(f"There is no command {name!r}. {nearest(name, COMMANDS)}")
-    command = import_module(f"derand_torch.app.commands.{name}")
+    with stage("Loading libraries"):
+        command = import_module(f"derand_torch.app.commands.{name}")
     if name == "train":  # Hydra reads these arguments
         return command.run(argv[1:])
     command.add_arguments(parsers[name])

@@ -16,6 +16,7 @@ from derand_torch.fitting import small_groups
 from derand_torch.fitting.calibration import calibrate
 from derand_torch.fitting.smoothing import TRUSTED_ROWS, cell_sizes, smoothed
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.progress import counted, stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, columns_of
@@ -40,6 +41,7 @@ def prepare(
     return _smoothed(data) if smoothing else data
 
 
+@stage("Weighing the members")
 def weigh(
     pool: Pool,
     data: FitData,
@@ -66,7 +68,7 @@ def weigh(
         ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
     ensemble = drawn_together(ensemble, data)
     labels = (data.counted_rows or data.rows).labels
-    _warn(review(ensemble, compiled, labels))
+    _warn(review(ensemble, compiled, labels, data.rows_name))
     _warn(small_groups.unsupported(compiled, labels, ensemble.training_terms()))
     return ensemble
 
@@ -75,7 +77,7 @@ def derandomize(
     ensemble: Ensemble, data: FitData, strategies: Mapping[str, Strategy]
 ) -> dict[str, Deterministic]:
     seen = as_strategies_see(ensemble, data)
-    models = {name: strategy.fit(*seen) for name, strategy in strategies.items()}
+    models = {name: strategy.fit(*seen) for name, strategy in counted("Derandomizing", strategies.items())}
     if data.compiled is not None:
         for model in models.values():
             calibrate(model, data.counted_rows or data.rows)

@@ -15,7 +15,7 @@ def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     return [f"{compiled.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
 
 
-def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> list[str]:
+def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels, rows_name: str) -> list[str]:
     """Doubts about an ensemble that came from training."""
     assert ensemble.pool is not None
     terms = ensemble.training_terms()
@@ -23,7 +23,7 @@ def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> lis
     if at_fault := unmet(compiled, figures):
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
         return [
-            "The constraints cannot all be met on the training rows, so this is the closest model. "
+            f"The constraints cannot all be met on the {rows_name} rows, so this is the closest model. "
             f"Unmet: {'; '.join(at_fault[:5])}{more}. Loosen them, train longer, or use a larger model."
         ]
     constant_terms = constants(compiled, labels)[1]
@@ -40,7 +40,7 @@ def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels) -> lis
         value = compiled.figures(constant_terms[losses.argmin()]).objective
         return [
             f"The model is hardly better than a constant answer: {compiled.problem.objective} is "
-            f"{figures.objective:.4g} on the training rows, and the constant's is {value:z.4g}. "
+            f"{figures.objective:.4g} on the {rows_name} rows, and the constant's is {value:z.4g}. "
             "Loosen the constraints, merge small groups, or add features."
         ]
     return []

@@ -31,6 +31,7 @@ class FitData:
         counted_rows: The rows as they came, where `rows` are smoothed.
         validation_repeats_rows: Whether the validation rows are `rows` again, if with other scores.
         most_draws: How often a strict strategy may draw, where the door has a limit of its own.
+        rows_name: What messages call `rows`.
     """
 
     rows: Rows
@@ -40,6 +41,7 @@ class FitData:
     counted_rows: Rows | None = None
     validation_repeats_rows: bool = False
     most_draws: int | None = None
+    rows_name: str = "training"
 
     def space(self, members: Members) -> Space:
         return Space(members.grid, (self.cluster_rows or self.rows).identities(members))

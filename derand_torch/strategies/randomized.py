@@ -85,7 +85,7 @@ class Randomized(Strategy):
         best = sorted(range(len(tried)), key=misses.__getitem__)[: self.seeds]
         miss = misses[best[0]]
         drawn = f"{len(tried):,} draw{'s' * (len(tried) > 1)}"
-        rows = "a sample of the training rows" if data.rows.is_sample else "the training rows"
+        rows = f"{'a sample of ' * data.rows.is_sample}the {data.rows_name} rows"
         note = f"took {drawn} to meet the constraints on {rows}"
         if miss:
             note = f"met the constraints on {rows} in none of {drawn}, and kept the closest (by {miss:.4f})"

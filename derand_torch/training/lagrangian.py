@@ -192,6 +192,7 @@ class Lagrangian(L.Callback):
             problem, recorder.network.width, rows, lambda: read(validation_pass), smoothing=self._smoothing
         )
         self._data.validation_repeats_rows = is_held_out
+        self._data.rows_name = "validation" if is_held_out else "training"
         self._descent = Descent(
             recorder.network,
             self._data,

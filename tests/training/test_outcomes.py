@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import fit, people
+from helpers import fit, people, trainer
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from training.users import GROUP, Scorer, X, Y, chance, reported, spread, votes
 
 import derand_torch as dr
@@ -160,3 +161,16 @@ def test_floors_on_many_classes_recalls_do_as_well_as_class_weights():
     right = (votes(lagrangian.ensemble, x) == y[:, None]).double() @ lagrangian.ensemble.weights
     assert (y.bincount(right) / y.bincount()).min() >= floor - 1e-7
     assert right.mean() >= is_right.mean()
+
+
+def test_messages_name_the_validation_rows_where_those_are_constrained():
+    train, held_out = people(400), people(400, seed=1)
+    problem = dr.Problem(dr.positive_rate() >= 0.7, dr.positive_rate() <= 0.3)
+    post = dr.Derandomize(dr.Hashing(strict=True))
+    runner = trainer(dr.Lagrangian(constrain_on="val"), post, max_steps=5)
+    with pytest.warns(dr.DerandWarning, match="cannot all be met on the validation rows"):
+        runner.fit(
+            dr.Linear(problem, train[0]),
+            *(DataLoader(TensorDataset(*rows), 400) for rows in (train, held_out)),
+        )
+    assert "on the validation rows" in post.models["hashing"].origin["note"]

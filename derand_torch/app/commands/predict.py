@@ -80,7 +80,7 @@ def _with_progress(tables: Iterator["pd.DataFrame"], file: str) -> Iterator["pd.
 
     with stage("Counting the rows"):
         rows = count_rows(file)
-    with stage("Deciding", rows) as advance:
+    with stage("Deciding rows", rows) as advance:
         for table in tables:
             yield table
             advance(len(table))
