@@ -62,6 +62,21 @@ def test_the_protocol_meets_the_roc_constraints_on_crime(reproduce):
     assert stochastic.violation <= 0 and stochastic.objective > 0.863  # the paper's
 
 
+def test_the_brief_tables_average_the_seeds_and_keep_the_solvers_apart(reproduce):
+    jobs = list(reproduce.plan(reproduce.parse(["--tables", "5", "--datasets", "adult", "--seeds", "2"])))
+    page = import_module("reproduce_page")
+    methods = [method for method, _ in page._methods(jobs[0].table)]
+    for job, figure in zip(jobs, (0.1, 0.2, 0.3, 0.5), strict=True):
+        rows = [(method, split, figure) for method in methods for split in ("train", "test")]
+        results = pd.DataFrame(rows, columns=["method", "split", "objective"])
+        job.out.mkdir(parents=True)
+        results.assign(disparity=0.02, violation=figure, drift=figure).to_csv(job.out / "results.csv")
+    paper = pd.read_csv(STUDIES / "reproduce_paper.csv", dtype=str)
+    text = "\n".join(page._in_brief(jobs[2:], jobs, paper))
+    assert f"| Adult | 0.150 (0.02) | {'0.400 (0.02) | ' * 5}0.150 (0.02) |\n| *paper* | 0.107 (0.34)" in text
+    assert "| Histogram, Adult | 0.500 | 0.400 |" in text
+
+
 def test_a_missing_dataset_is_skipped_with_its_reason(reproduce, runs, monkeypatch, capsys):
     monkeypatch.delenv("DERAND_DATA_DIR", raising=False)
     reproduce.main(["--datasets", "wiki_toxicity"])
