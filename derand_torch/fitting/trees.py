@@ -46,9 +46,9 @@ def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Fores
         forks = list(_forks(tree, leaves))
         for first_leaf in range(0, len(leaves), LEAVES):
             word = first_word + first_leaf // LEAVES
-            own = leaves[first_leaf : first_leaf + LEAVES]
-            values[word, _SLOT_OF_LEAF[: len(own)]] = np.round(np.array(own) / UNIT)
-            masks[word] = 2 ** len(own) - 1
+            held = leaves[first_leaf : first_leaf + LEAVES]
+            values[word, _SLOT_OF_LEAF[: len(held)]] = np.round(np.array(held) / UNIT)
+            masks[word] = 2 ** len(held) - 1
             for split, *sides in forks:
                 left, right = (np.int16((side >> first_leaf) % 2**LEAVES) for side in sides)
                 if left or right:

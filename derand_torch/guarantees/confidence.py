@@ -84,6 +84,8 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     noise = sampling_noise(Ensemble.of(pool, weights), doubled, rows)[:, half]
     reached = _coverage(doubled.excess(weights @ terms)[half] + optimism, noise)
     if (margins < wanted).any() and reached < confidence - _NOTICEABLE:
+        # Denied margins cannot be tried out, so the advice shares the risk among all inequalities.
+        wanted = wanted.maximum(float(ndtri(1 - (1 - confidence) / len(error))) * error + optimism)
         worst = int((wanted - margins.clamp(min=0)).argmax())
         constraint = compiled.problem.constraints[int(compiled.owner[worst])]
         count = len(rows) if pooled else len(data.validation)
