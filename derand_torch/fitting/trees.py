@@ -57,8 +57,8 @@ def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Fores
         first_word = word + 1
 
     padded = np.full((len(tops), max(map(len, tops.values()))), np.inf)
-    for row, own in zip(padded, tops.values(), strict=True):
-        row[: len(own)] = own
+    for row, of_column in zip(padded, tops.values(), strict=True):
+        row[: len(of_column)] = of_column
     return Forest(
         _only(columns, list(tops)),
         torch.from_numpy(padded),
