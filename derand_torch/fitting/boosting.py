@@ -15,7 +15,8 @@ from derand_torch.progress import stage
 
 NEVER = -64.0  # the logit of a class that no row has
 
-_MOST_CATEGORIES = 254
+_BINS = 255
+_MOST_CATEGORIES = _BINS - 1
 _FAST_RATE = 0.25  # of the fit that finds how long to boost
 _SLOW_RATE = 0.1  # of the fit on all rows
 _HELD_OUT = 5  # one row in so many
@@ -38,7 +39,11 @@ class Table:
         for codes in values.T[len(columns.numbers) :]:
             rare = np.argsort(-np.bincount(codes.astype(int)), kind="stable")[_MOST_CATEGORIES:]
             codes[np.isin(codes, rare)] = np.nan
-        return Table(columns, values, None if weight is None else weight.cpu().numpy())
+        if weight is None:
+            return Table(columns, values, None)
+        for numbers in values.T[: len(columns.numbers)]:
+            numbers[:] = _binned(numbers)
+        return Table(columns, values, weight.cpu().numpy())
 
     def __getitem__(self, rows: np.ndarray) -> "Table":
         return replace(
@@ -90,6 +95,14 @@ def boost(
     for label, trees in zip(scored, histogram_trees(model, table.translate, rounds), strict=True):
         outputs[label] = trees
     return outputs
+
+
+def _binned(numbers: np.ndarray) -> np.ndarray:
+    """Each as the nearest of a few quantiles. With weights, scikit-learn takes seconds to find its own."""
+    if len(np.unique(numbers)) <= _BINS:
+        return numbers
+    marks = np.unique(np.quantile(numbers, (np.arange(_BINS) + 0.5) / _BINS, method="nearest"))
+    return marks[np.searchsorted((marks[1:].astype(float) + marks[:-1]) / 2, numbers)]
 
 
 def _held_out(y: np.ndarray, seed: int) -> np.ndarray:

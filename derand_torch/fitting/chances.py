@@ -19,6 +19,8 @@ _LABEL_TREES = 1_000  # of the trial, over all classes
 _MOST_LABEL_ROUNDS = 120
 _GROUP_TREES = 600  # over all labels and groups
 _MOST_GROUP_ROUNDS = 40
+_GROUP_VALUES = 2**24  # its few trees gain little from more, and scikit-learn copies them several times
+_FEWEST_GROUP_ROWS = 100_000
 _ODDS_STEPS = 30
 _FOLDS = 3
 
@@ -59,9 +61,11 @@ class ChanceModel:
     ) -> list[list[Node]]:
         """For each label and group. The label is one more column, so a rare label learns from the others."""
         most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(cells.groups))
+        count = max(_FEWEST_GROUP_ROWS, _GROUP_VALUES // len(table.columns))
+        rows = np.sort(np.random.default_rng(self.seed).permutation(len(y))[:count])
         by_group = boost(
-            table.with_codes(y, cells.classes),
-            group,
+            table[rows].with_codes(y[rows], cells.classes),
+            group[rows],
             cells.groups,
             most_trees=most,
             refit=False,

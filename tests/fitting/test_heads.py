@@ -15,7 +15,7 @@ from scipy.optimize import linprog
 
 import derand_torch as dr
 from derand_torch.fitting import pipeline
-from derand_torch.fitting.chances import ChanceModel
+from derand_torch.fitting.chances import Cells, ChanceModel
 from derand_torch.fitting.cross_check import missed_out_of_fold
 from derand_torch.fitting.heads import fit_heads
 from derand_torch.fitting.smoothing import smoothed
@@ -138,6 +138,17 @@ def test_a_score_trained_with_class_weights_serves_as_well_and_stays_the_unconst
         errors.append(figures(ensemble, data, rows_of(scored, y, group)).objective)
         assert torch.equal(single(ensemble.pool.members, 0)(scored), (logit + shift > 0).long())
     assert errors[1] == pytest.approx(errors[0], abs=0.003)
+
+
+def test_a_booster_learns_the_weighted_chance_of_each_label():
+    """Weighing the positives thrice triples their odds, whatever the many distinct values of a column."""
+    random = np.random.default_rng(0)
+    x = torch.tensor(random.normal(size=(6000, 1))).float()
+    y = torch.tensor(random.random(6000)) < (2 * x[:, 0]).sigmoid()
+    rows = Rows([Inputs((x,))], Labels.of(y, torch.arange(6000) % 2, sample_weight=1.0 + 2 * y))
+    cells = Cells(pipeline.prepare(dr.Problem(), 1, rows).compiled, rows)
+    found = ChanceModel().fit(cells).label_chances(x)[:, 1]
+    assert (found - (2 * x[:, 0] + np.log(3)).sigmoid()).abs().mean() < 0.035
 
 
 def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_chances():
