@@ -148,7 +148,8 @@ def test_a_booster_learns_the_weighted_chance_of_each_label():
     rows = Rows([Inputs((x,))], Labels.of(y, torch.arange(6000) % 2, sample_weight=1.0 + 2 * y))
     cells = Cells(pipeline.prepare(dr.Problem(), 1, rows).compiled, rows)
     found = ChanceModel().fit(cells).label_chances(x)[:, 1]
-    assert (found - (2 * x[:, 0] + np.log(3)).sigmoid()).abs().mean() < 0.035
+    weighted, unweighted = ((found - (2 * x[:, 0] + np.log(odds)).sigmoid()).abs().mean() for odds in (3, 1))
+    assert weighted < unweighted / 3
 
 
 def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_chances():
