@@ -1,5 +1,6 @@
 """Asks any of our models for its decisions, in the numbers that rates are counted in."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from derand_torch.encoding.schema import GROUP
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.estimators.numbering import class_indices
-from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.inputs import Inputs, as_matrix
 from derand_torch.kernels.output import Output
 from derand_torch.rates.problem import Problem, is_regression
 from derand_torch.saving.model import Model, keys_of
@@ -73,9 +74,21 @@ def decide(model: Any, x: Any, group: Any, key: Any, problem: Problem) -> Decide
     return decided if key is None else replace(decided, key=keys_of(key, len(decided.decisions)))
 
 
+def _warn_of_nan(inputs: Inputs) -> None:
+    """They are not refused, since a network may fill them in itself."""
+    has_nan = torch.stack([as_matrix(tensor).isnan().any(1).cpu() for tensor in inputs.tensors()]).any(0)
+    if has_nan.any():
+        message = (
+            f"{int(has_nan.sum()):,} of the rows hold a NaN, from row {int(has_nan.nonzero()[0])} on. Unless "
+            "your network fills those in, its answers for them ignore their other values. Fill them in."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=5)
+
+
 def _by_module(model: Model, x: Any, key: Any) -> Decided:
     inputs = Inputs(x if isinstance(x, tuple) else (x,))
     if inputs.tensors():
+        _warn_of_nan(inputs)
         key = None if key is None else keys_of(key, inputs.rows)
     else:
         encoded, key = model.encode(x, key)

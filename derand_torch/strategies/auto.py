@@ -74,7 +74,8 @@ class Auto(Strategy):
             finalists = [candidate for candidate in tried if shortfall(candidate) == least]
             chosen = _most_orderly(finalists, rows, ensemble.members.grid.width)
             passing = sum(candidate.violation <= 0 for candidate in tried)
-            reason = f"{passing} of {len(tried)} candidates met the constraints, and "
+            smoothed = "" if data.counted_rows is None else "smoothed "
+            reason = f"{passing} of {len(tried)} candidates met the {smoothed}constraints, and "
             if not passing:
                 reason += "it came closest"
             elif least[1] > good_loss:

@@ -85,7 +85,8 @@ class Randomized(Strategy):
         best = sorted(range(len(tried)), key=misses.__getitem__)[: self.seeds]
         miss = misses[best[0]]
         drawn = f"{len(tried):,} draw{'s' * (len(tried) > 1)}"
-        rows = f"{'a sample of ' * data.rows.is_sample}the {data.rows_name} rows"
+        smoothed = "" if data.counted_rows is None else "smoothed "
+        rows = f"{'a sample of ' * data.rows.is_sample}the {smoothed}{data.rows_name} rows"
         note = f"took {drawn} to meet the constraints on {rows}"
         if miss:
             note = f"met the constraints on {rows} in none of {drawn}, and kept the closest (by {miss:.4f})"

@@ -161,3 +161,10 @@ def test_mistakes_are_named(module, saved):
     ]:
         with pytest.raises(dr.DerandError, match=expected):
             certify(*arguments, **{"problem": PROBLEM} | settings)
+
+
+def test_rows_with_a_nan_are_counted_in_a_warning(module):
+    x = X.clone()
+    x[7::100, 2] = torch.nan
+    with pytest.warns(dr.DerandWarning, match="9 of the rows hold a NaN, from row 7 on"):
+        certify(module, x, Y, GROUP, problem=PROBLEM)
