@@ -101,7 +101,7 @@ def test_a_two_digit_year_lies_in_the_century_of_training(schema, build, people)
     assert "two-digit years, and is read as a date from 1955-01-25 to 2030-01-25, month first" in note
 
 
-@pytest.mark.parametrize("change", [{"rate": 10}, {"ratio": -1125}, {"born": "2955-03-14"}])
+@pytest.mark.parametrize("change", [{"rate": 10}, {"ratio": -1125}, {"born": "2255-03-14"}])
 def test_a_value_far_from_training_draws_a_warning(schema, change):
     with pytest.warns(DerandWarning, match=f"far outside the range of training.*1 in '{next(iter(change))}'"):
         schema.encode(APPLICANT.assign(**change))

@@ -42,7 +42,7 @@ def typed(loans):
     """With text, dates, intervals and nullable columns too."""
     frame, y, _, sex = loans
     frame = frame.assign(
-        region=frame.region.astype("str"),
+        region=frame.region.astype("str").where(frame.region.notna()),
         seconds=pd.to_datetime(frame.seconds * 1000 - 1.699e12, unit="s"),
         band=pd.cut(frame.debt, 3),
         children=pd.array(np.where(frame.debt > 1, None, 2), "Int64"),
