@@ -17,6 +17,11 @@ def text(page):
     return page.read_text(encoding="utf-8")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", text(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(text(page))], ids=lambda page: page.name
 )
@@ -28,8 +33,10 @@ def test_the_examples_run(page, derand):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", BLOCK.sub("", text(page))):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", text(page))):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_every_setting_and_public_name_is_documented():
