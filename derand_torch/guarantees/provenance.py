@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from derand_torch.errors import DerandWarning
 from derand_torch.guarantees.certificate import Certificate
 from derand_torch.kernels.hashing import fingerprint
 
+_BLOCK = 2**16  # rows hashed at once, since a table may be larger than memory
 _REUSED = (
     "These rows include those that the model was trained on, so its figures are too good and prove nothing "
     "about new rows. Use rows that training did not see, such as those that splits.csv calls test."
@@ -24,24 +27,28 @@ _REUSED = (
 
 def training_marks(features: Mapping[str, Tensor]) -> dict[str, Any]:
     """For a model's `origin`, from each split's features: the training rows, with "val", and with "test"."""
-    prints = [fingerprint([features[split]]) for split in ("train", "val", "test") if split in features]
-    tables = (torch.cat(prints[: count + 1]) for count in range(len(prints)))
-    return {
-        "trained_on": [{"rows": len(table), "digest": digest_of([table.sort().values])} for table in tables]
-    }
+    splits = [features[split] for split in ("train", "val", "test") if split in features]
+    prints = torch.cat([fingerprint([block]) for x in splits for block in x.split(_BLOCK)])
+    ends = accumulate(map(len, splits))
+    return {"trained_on": [{"rows": end, "digest": _in_any_order(prints[:end])} for end in ends]}
 
 
 def noting_reuse(certificate: Certificate, origin: Mapping[str, Any], prints: Tensor) -> Certificate:
     """Warns if the rows with these fingerprints are, or begin with, a table that training read."""
     marks = origin.get("trained_on", [])
-    if all(digest_of([prints[: mark["rows"]].sort().values]) != mark["digest"] for mark in marks):
+    if all(_in_any_order(prints[: mark["rows"]]) != mark["digest"] for mark in marks):
         return certificate
     warnings.warn(_REUSED, DerandWarning, stacklevel=3)
     return replace(certificate, assumptions=[_REUSED, *certificate.assumptions])
 
 
+def _in_any_order(prints: Tensor) -> str:
+    """NumPy sorts without the indices that triple torch's memory."""
+    return digest_of([torch.from_numpy(np.sort(prints.cpu().numpy()))])
+
+
 def digest_of(tensors: Iterable[Tensor]) -> str:
     digest = sha256()
     for tensor in tensors:
-        digest.update(tensor.cpu().numpy().tobytes())
+        digest.update(np.ascontiguousarray(tensor.cpu().numpy()))
     return digest.hexdigest()[:32]

@@ -120,16 +120,18 @@ def beyond_memory() -> None:
 
 
 if __name__ == "__main__":
-    own = {each.__name__: each for each in (overhead, startup, scale, boosted_scale, beyond_memory)}
+    # Whole commands come first, since a child's peak memory starts at what this process holds.
+    commands = {each.__name__: each for each in (startup, scale, boosted_scale, beyond_memory)}
+    commands["groups"] = benchmark_groups.run
     with_splits = {"fit": benchmark_fit.run, "boosted": benchmark_boosted.run}
-    others = {"inference": benchmark_deciding.run, "groups": benchmark_groups.run}
-    names = [*with_splits, *others, *own]
+    others = {"inference": benchmark_deciding.run, "overhead": overhead}
+    names = [*commands, *with_splits, *others]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(names)}; by default all")
     parser.add_argument("--splits", type=int, default=10, help="how many `fit` and `boosted` average over")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(names):
         parser.error(f"there is no section {unknown.pop()!r}")
-    sections = {name: partial(run, arguments.splits) for name, run in with_splits.items()} | others | own
+    sections = {name: partial(run, arguments.splits) for name, run in with_splits.items()} | others | commands
     for name in arguments.sections or names:
         sections[name]()
