@@ -50,5 +50,5 @@ def _in_any_order(prints: Tensor) -> str:
 def digest_of(tensors: Iterable[Tensor]) -> str:
     digest = sha256()
     for tensor in tensors:
-        digest.update(np.ascontiguousarray(tensor.cpu().numpy()))
+        digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
     return digest.hexdigest()[:32]
