@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from derand_torch.fitting.heads import heads_of, whole_heads, with_heads
+from derand_torch.fitting.heads import chances_of, heads_of, whole_heads, with_heads
 from derand_torch.kernels.heads import Heads
 from derand_torch.kernels.members import Members
 from derand_torch.rates.compiled import CompiledProblem
@@ -64,7 +64,7 @@ def drawn_together(ensemble: Ensemble, data: FitData) -> Ensemble:
 
 def _around_mean(heads: Tensor, weights: Tensor, sample: Rows) -> Tensor:
     """The mean comes first. A head's scale is arbitrary, so all are first given scores of one size."""
-    chances = torch.cat([block.scores for block in sample.blocks if block.scores is not None]).double()
+    chances = chances_of(sample).double()
     scores = heads[..., :-1] @ chances.T + heads[..., -1:]
     heads = heads / scores.abs().mean((1, 2), keepdim=True).clamp(min=1)
     mean = torch.tensordot(weights, heads, dims=1)

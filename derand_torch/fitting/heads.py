@@ -59,7 +59,7 @@ def fit_heads(
 
     def measured_on(rows: Rows) -> FitData:
         counted = replace(data, rows=rows, get_validation=out_of_fold, validation_repeats_rows=True)
-        return smoothed(counted, _chances(rows), cells.places) if smoothing else counted
+        return smoothed(counted, chances_of(rows), cells.places) if smoothing else counted
 
     fitted = measured_on(_scored(data.rows, chances))
     responders = [_Responder(compiled, [fitted.rows], cells.places)]
@@ -89,7 +89,7 @@ class _Responder:
         self.compiled = compiled
         self.labels = Labels.join([rows.labels for rows in sets])
         self.places = places
-        self.chances = torch.cat([_chances(rows) for rows in sets]).double()
+        self.chances = torch.cat([chances_of(rows) for rows in sets]).double()
         self.cell = compiled.cells(self.labels)
         self.row_counts = compiled.row_counts(self.labels)
 
@@ -139,7 +139,7 @@ def _members(compiled: CompiledProblem, scorer: CellChances, heads: Tensor, x: T
     return Members(asdict(compiled.output), Grid.fit(x), bank, source, heads[..., -1].clone(), row=row)
 
 
-def _chances(rows: Rows) -> Tensor:
+def chances_of(rows: Rows) -> Tensor:
     return torch.cat([block.scores for block in rows.blocks if block.scores is not None])
 
 
