@@ -87,6 +87,6 @@ def _code() -> list[str]:
     package = Path(__file__).parent.parent
     digest = hashlib.sha256()
     for name in _TRAINING_CODE:
-        for path in sorted((package / name).glob("*.py")):
+        for path in sorted((package / name).rglob("*.py")):
             digest.update(path.read_bytes())
     return [digest.hexdigest(), *map(version, ("torch", "lightning", "scipy"))]

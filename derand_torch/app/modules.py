@@ -5,9 +5,9 @@ import lightning as L
 from derand_torch.app.own_module import own_module
 from derand_torch.app.setup import Setup
 from derand_torch.encoding.features import Scalar
-from derand_torch.encoding.runs import one_hot_runs
+from derand_torch.encoding.schema import one_hot_runs
 from derand_torch.errors import DerandError, nearest
-from derand_torch.fitting.chances import ChanceModel
+from derand_torch.fitting.boosted.probabilities import ScorerRecipe
 from derand_torch.kernels.heads import ScoreColumn
 from derand_torch.rates.problem import Problem
 from derand_torch.training.modules import MLP, Linear
@@ -34,7 +34,7 @@ def _boosted(setup: Setup, problem: Problem) -> Boosted:
     if setup.compiled.output.kind == "regression":
         raise DerandError("model=boosted is for classes. For a quantity, use model=linear or model=mlp.")
     label = None if setup.config["model"]["score"] is None else _score_column(setup)
-    model = ChanceModel(one_hot_runs(setup.dataset.schema), label, setup.config["seed"])
+    model = ScorerRecipe(one_hot_runs(setup.dataset.schema), label, setup.config["seed"])
     return Boosted(problem, setup.compiled.output.width, model, setup.task.smoothing is not False)
 
 
@@ -45,14 +45,14 @@ def _score_column(setup: Setup) -> ScoreColumn:
     assert isinstance(feature, Scalar)
     if schema.kind != "binary":
         raise DerandError(
-            "model.score is the chance of a positive, so it needs two classes. Set dataset.positive."
+            "model.score is the probability of a positive, so it needs two classes. Set dataset.positive."
         )
     if feature.flagged:
         raise DerandError(f"model.score={feature.column} has missing values. Give every row a probability.")
     if feature.low < 0 or feature.high > 1:
         raise DerandError(
             f"model.score={feature.column} runs from {feature.low:g} to {feature.high:g}, but must be "
-            "the chance of a positive, from 0 to 1. Convert it, or leave model.score out."
+            "the probability of a positive, from 0 to 1. Convert it, or leave model.score out."
         )
     return ScoreColumn(place, feature.mean, feature.scale)
 

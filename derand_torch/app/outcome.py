@@ -9,7 +9,7 @@ from torch import Tensor
 
 from derand_torch.app.setup import Setup
 from derand_torch.app.training import Fitted
-from derand_torch.fitting.evidence import frontier, measure
+from derand_torch.fitting.evaluation.results import frontier, measure
 from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic

@@ -8,8 +8,8 @@ from typing import Any
 from derand_torch.arguments import checked
 from derand_torch.encoding.prepare import Dataset
 from derand_torch.errors import DerandError
-from derand_torch.fitting import roc
-from derand_torch.fitting.reference import Calibration
+from derand_torch.fitting.evaluation import roc
+from derand_torch.fitting.evaluation.baseline import Calibration
 from derand_torch.rates import presets
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.class_means import ClassMean

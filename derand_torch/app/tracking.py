@@ -73,7 +73,7 @@ class Run:
     @stage("Tracking in MLflow")
     def finish(self, outcome: "Outcome", files: Path, out: Path, tags: dict[str, str]) -> None:
         """Log the figures and `files`, a folder with nothing but the run's own. `out` may hold more."""
-        from derand_torch.saving.mlflow_model import log_mlflow_model  # reading runs back needs no torch
+        from derand_torch.export.mlflow_model import log_mlflow_model  # reading runs back needs no torch
         from derand_torch.saving.networks import needs_own_code
 
         with reaching(f"The models and results are safe in {out}."):

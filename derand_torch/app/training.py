@@ -15,8 +15,8 @@ from derand_torch.app.modules import build_module
 from derand_torch.app.setup import Setup
 from derand_torch.app.trainer import fit_module
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.fitting import reference
-from derand_torch.fitting.evidence import best_ensemble
+from derand_torch.fitting.evaluation import baseline
+from derand_torch.fitting.evaluation.results import best_ensemble
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.problem import Problem, to_json
@@ -124,8 +124,8 @@ def _unconstrained(setup: Setup, ensemble: Ensemble, entries: ExitStack) -> Dete
         compiled = CompiledProblem(problem, setup.compiled.output, rows.labels)
     assert pool is not None
     if setup.task.has_own_objective():
-        return reference.best_member(pool, compiled)
-    return reference.as_trained(pool, rows, setup.task.calibration(setup.dataset))
+        return baseline.best_member(pool, compiled)
+    return baseline.as_trained(pool, rows, setup.task.calibration(setup.dataset))
 
 
 def _on_cpu(rows: Rows) -> Rows:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from derand_torch.encoding.doubts import FEW, counts_rows, named_like_id
+from derand_torch.encoding.column_checks import FEW, counts_rows, named_like_id
 from derand_torch.encoding.features import MAX_LEVELS, Category, Feature, Scalar
 from derand_torch.errors import DerandError, nearest
 from derand_torch.tables.dates import parse_dates

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute, fit_attribute
+from derand_torch.encoding.column_checks import misreading, suspicion
 from derand_torch.encoding.derived import Derived, label_column
-from derand_torch.encoding.doubts import misreading, suspicion
 from derand_torch.encoding.features import Buckets, Feature, Scalar
 from derand_torch.encoding.inference import ID_LIKE, infer_feature
 from derand_torch.encoding.schema import GROUP

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from derand_torch.encoding.attributes import Attribute, combinations
 from derand_torch.encoding.derived import Derived, label_column
-from derand_torch.encoding.features import ENCODINGS, Category, Feature, Levels, Ranks, Scalar
-from derand_torch.encoding.few_rows import ordinary_blocks
+from derand_torch.encoding.features import ENCODINGS, Category, Feature, Levels, OneHot, Ranks, Scalar
 from derand_torch.encoding.frames import as_frame
+from derand_torch.encoding.small_batches import ordinary_blocks
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.tables.header import is_numbered
@@ -236,3 +236,12 @@ def warn_of_unseen(unseen: Mapping[tuple[str, str], int]) -> None:
     for reason in (_UNKNOWN, _FAR):
         if counts := [f"{count:,} in {name!r}" for (why, name), count in unseen.items() if why == reason]:
             warnings.warn(f"{reason}: {', '.join(counts)}.", DerandWarning, stacklevel=3)
+
+
+def one_hot_runs(schema: Schema) -> list[list[int]]:
+    """The `[start, width]` of each."""
+    placed = schema.placed_features()
+    runs = [[places.start, len(places)] for feature, places in placed if isinstance(feature, OneHot)]
+    if groups := schema.group_features:
+        runs.append([groups[0], len(groups)])
+    return runs

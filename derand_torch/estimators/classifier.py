@@ -16,24 +16,23 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from torch import Tensor
 
 from derand_torch.arguments import checked, optional
+from derand_torch.conversion import user_estimator
+from derand_torch.conversion.convert import convert
+from derand_torch.conversion.preprocessing import Unconvertible
 from derand_torch.encoding.frames import as_frame, typed_feature
-from derand_torch.encoding.runs import one_hot_runs
-from derand_torch.encoding.schema import Schema
+from derand_torch.encoding.schema import Schema, one_hot_runs
 from derand_torch.encoding.target import MAX_CLASSES
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators import own_model
-from derand_torch.estimators.conversion import convert
 from derand_torch.estimators.deciding import Decided
 from derand_torch.estimators.known import Known, positive_last
 from derand_torch.estimators.labelling import named_columns
 from derand_torch.estimators.numbering import require_labels
 from derand_torch.estimators.outside import Elsewhere
-from derand_torch.estimators.readings import Unconvertible
 from derand_torch.fitting import pipeline
-from derand_torch.fitting.chances import ChanceModel
-from derand_torch.fitting.heads import fit_heads
+from derand_torch.fitting.boosted.heads import fit_heads
+from derand_torch.fitting.boosted.probabilities import ScorerRecipe
 from derand_torch.guarantees.provenance import training_marks
-from derand_torch.kernels.heads import CellChances, Heads, LabelModel
+from derand_torch.kernels.heads import CellProbabilities, Heads, LabelModel
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.expressions import Rate
 from derand_torch.rates.problem import Constraints, Problem, columns_of
@@ -89,7 +88,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.positive = positive
 
     def fit(self, X: Any, y: Any, sensitive_features: Any = None, sample_weight: Any = None) -> Self:
-        """Fit the chances of each label and group, and the decisions on them.
+        """Fit the probabilities of each label and group, and the decisions on them.
 
         Args:
             sensitive_features: Each row's group; or a DataFrame or dict of columns, which rates may name
@@ -125,8 +124,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         x = torch.from_numpy(schema.feature_matrix(frame)[0])
         rows = Rows([Inputs((x,))], known.labels)
         data = pipeline.prepare(known.problem, 1 if len(classes) == 2 else len(classes), rows)
-        chance_model = ChanceModel(one_hot_runs(schema), label, seed % 2**32)
-        pool, data, _ = fit_heads(data, chance_model, smoothing=self.smoothing, of_label=of_label)
+        recipe = ScorerRecipe(one_hot_runs(schema), label, seed % 2**32)
+        pool, data, _ = fit_heads(data, recipe, smoothing=self.smoothing, of_label=of_label)
         ensemble = pipeline.weigh(pool, data, confidence)
         (module,) = pipeline.derandomize(ensemble, data, {strategy.name: strategy}).values()
         module.origin = {**module.origin, **training_marks({"train": x})}
@@ -153,8 +152,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         The constraints have no part in it, so the decisions are not a threshold on it.
         """
         x = self._encode(X)
-        chances = self._outside.chances(X) if self._outside else self._scorer.label_chances(x).numpy()
-        return chances[:, 1] if len(self.classes_) == 2 else chances
+        probabilities = (
+            self._outside.probabilities(X) if self._outside else self._scorer.label_probabilities(x).numpy()
+        )
+        return probabilities[:, 1] if len(self.classes_) == 2 else probabilities
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
@@ -195,11 +196,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         scores = None
         if self._outside:
             _, of_group = self._scorer.factors(x)
-            scores = self._scorer.joined(torch.from_numpy(self._outside.chances(X)), of_group)
+            scores = self._scorer.joined(torch.from_numpy(self._outside.probabilities(X)), of_group)
         return self._model.module.decisions(Inputs((x,), scores=scores), None)
 
     @property
-    def _scorer(self) -> CellChances:
+    def _scorer(self) -> CellProbabilities:
         bank = self._model.module.members.bank
         assert isinstance(bank, Heads)
         return bank.scorer
@@ -257,15 +258,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _own_model(
         self, X: Any, classes: list[Any], known: Known, schema: Schema, seed: int
-    ) -> tuple[own_model.OwnModel | None, Tensor | None]:
-        """The user's model, and the chances on which the constraints are measured."""
+    ) -> tuple[user_estimator.OwnModel | None, Tensor | None]:
+        """The user's model, and the probabilities on which the constraints are measured."""
         if self.estimator is None:
             return None, None
         if isinstance(self.estimator, FrozenEstimator):
-            own, chances = own_model.frozen(self.estimator, classes, X, known.labels)
+            own, probabilities = user_estimator.frozen(self.estimator, classes, X, known.labels)
         else:
-            own, chances = own_model.fitted(self.estimator, classes, X, known.labels, schema, seed)
-        return own, torch.from_numpy(chances)
+            own, probabilities = user_estimator.fitted(self.estimator, classes, X, known.labels, schema, seed)
+        return own, torch.from_numpy(probabilities)
 
 
 def _is_classifier(estimator: Any) -> bool:

@@ -59,8 +59,10 @@ def _thresholder(mitigator: Any) -> Outside:
     spellings |= {(raw.name_of(name),): index for index, name in enumerate(rules)}
     methods = _SCORING if mitigator.predict_method == "auto" else [mitigator.predict_method]
     score = next(getattr(estimator, name) for name in methods if hasattr(estimator, name))
-    chances = partial(_interpolated, score, list(rules.values()))
-    return Outside(chances, groups=Groups(spellings), columns=getattr(estimator, "feature_names_in_", None))
+    probabilities = partial(_interpolated, score, list(rules.values()))
+    return Outside(
+        probabilities, groups=Groups(spellings), columns=getattr(estimator, "feature_names_in_", None)
+    )
 
 
 def _interpolated(score: Callable[[Any], Any], rules: list[Any], X: Any, group: np.ndarray) -> np.ndarray:

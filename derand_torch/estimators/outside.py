@@ -5,8 +5,8 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from derand_torch.kernels.banks import Bank, pick
 from derand_torch.kernels.heads import LabelModel
+from derand_torch.kernels.linear_bank import Bank, pick
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.output import Output
 from derand_torch.kernels.projection import Grid, ProjectedBatch
@@ -43,15 +43,15 @@ class ThresholdMembers(Members):
         )
 
 
-class Chances(Members):
-    """A lottery that is known only by each row's chance of each outcome. Those stand for its votes."""
+class Probabilities(Members):
+    """A lottery that is known only by each row's probability of each outcome. Those stand for its votes."""
 
     by_probability = True
 
     @staticmethod
-    def on(grid: Grid) -> "Chances":
+    def on(grid: Grid) -> "Probabilities":
         meaning = asdict(Output("multiclass"))
-        return Chances(meaning, grid, Bank(), torch.zeros(1, dtype=torch.long), torch.zeros(1, 1))
+        return Probabilities(meaning, grid, Bank(), torch.zeros(1, dtype=torch.long), torch.zeros(1, 1))
 
     def forward(self, batch: ProjectedBatch, member: Tensor | None = None) -> Tensor:
         assert batch.inputs.scores is not None
@@ -65,7 +65,7 @@ class Chances(Members):
 
 
 class Elsewhere(LabelModel):
-    """Holds the place of a label model that stays in its own library, whose chances come with the rows."""
+    """Holds the place of a label model that stays in its own library. Its results come with the rows."""
 
     classes: int
 

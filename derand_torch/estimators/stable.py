@@ -93,21 +93,21 @@ class StableModel:
         if not raw.count(X):
             return np.array([] if outside.classes is None else outside.classes)[:0]
         scores, group = self._scores(X, sensitive_features)
-        chances = self._chances(scores)
+        probabilities = self._probabilities(scores)
         if outside.values and isinstance(self._module, Vote):
-            return (outside.values(X) * chances).cumsum(1)[:, -1]
-        outcome = chances.argmax(1)
+            return (outside.values(X) * probabilities).cumsum(1)[:, -1]
+        outcome = probabilities.argmax(1)
         if isinstance(self._module, ByMember):
             # Reading a row's cells costs most, so only those of contested rows are read.
-            contested = np.flatnonzero(chances.max(1) < 1)
+            contested = np.flatnonzero(probabilities.max(1) < 1)
             outcome[contested] = self._by_hash(self._module, X, contested, scores, group, key)
         if outside.values:
             return outside.values(X)[np.arange(len(outcome)), outcome]
         return outcome if outside.classes is None else np.asarray(outside.classes)[outcome]
 
     def probabilities(self, X: Any, sensitive_features: Any = None) -> np.ndarray:
-        """The stochastic model's chance of each class (in regression, member): `[rows, outcomes]`."""
-        return self._chances(self._scores(X, sensitive_features)[0])
+        """The stochastic model's probability of each class (in regression, member): `[rows, outcomes]`."""
+        return self._probabilities(self._scores(X, sensitive_features)[0])
 
     def _decided(self, X: Any, group: Any, key: Any, problem: Problem) -> Decided:
         """For `certify`, which has groups and keys also where the model takes none."""
@@ -130,7 +130,7 @@ class StableModel:
         by_key = module.replace(selector=module.selector.replace(clusters=Key()))
         return by_key.decisions(scores_alone(scores[rows]), keys_of(key, len(scores))[rows]).numpy()
 
-    def _chances(self, scores: Tensor) -> np.ndarray:
+    def _probabilities(self, scores: Tensor) -> np.ndarray:
         members = self._module.members
         shares = members.mass(members(members.project(scores_alone(scores))), self._module.weights) / RANGE
         return (torch.cat([1 - shares, shares], dim=1) if members.output.kind == "binary" else shares).numpy()

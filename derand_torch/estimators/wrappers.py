@@ -10,7 +10,7 @@ import torch
 from derand_torch.errors import DerandError
 from derand_torch.estimators import mitigators, raw
 from derand_torch.estimators.hashed_rows import HashedRows
-from derand_torch.estimators.outside import Chances
+from derand_torch.estimators.outside import Probabilities
 from derand_torch.estimators.stable import Outside, StableModel
 from derand_torch.fitting.pipeline import derandomize
 from derand_torch.rates.problem import Problem
@@ -31,7 +31,7 @@ def from_fairlearn(mitigator: Any, strategy: Strategy = _HASHING, *, X: Any = No
     Args:
         X: Training rows, for the strategies that fit clusters.
     """
-    return _of_chances(mitigators.outside_of(mitigator), strategy, X)
+    return _of_probabilities(mitigators.outside_of(mitigator), strategy, X)
 
 
 def from_probabilities(
@@ -43,7 +43,7 @@ def from_probabilities(
     """Derandomize a function that gives the probability with which each decision is to be made.
 
     Args:
-        function: Maps rows to `[rows]`, the chance of a positive, or to `[rows, classes]`. If `predict` is
+        function: Maps rows to `[rows]`, for the positive class, or to `[rows, classes]`. If `predict` is
             given `sensitive_features`, so is the function, by that keyword.
         X: Training rows, for the strategies that fit clusters.
         classes: The labels to return, in the order of the columns. By default 0, 1, ...
@@ -51,7 +51,7 @@ def from_probabilities(
     if not callable(function):
         raise DerandError(f"Pass a function such as model.predict_proba, not a {type(function).__name__}.")
     scores = partial(_checked, function, classes)
-    return _of_chances(Outside(scores, classes, function=function), strategy, X)
+    return _of_probabilities(Outside(scores, classes, function=function), strategy, X)
 
 
 def from_scorer(
@@ -81,7 +81,7 @@ def from_scorer(
     return of_thresholds(scorer, X, y, group, problem, by_group, strategy, positive, sample_weight)
 
 
-def _of_chances(outside: Outside, strategy: Strategy, X: Any) -> StableModel:
+def _of_probabilities(outside: Outside, strategy: Strategy, X: Any) -> StableModel:
     if not isinstance(strategy, Threshold | Randomized):
         raise DerandError(
             f"{strategy!r} does not apply to a model that is known only by its probabilities. "
@@ -90,21 +90,25 @@ def _of_chances(outside: Outside, strategy: Strategy, X: Any) -> StableModel:
     if isinstance(strategy, Randomized) and strategy.seeds > 1:
         raise DerandError("Choosing among seeds needs labels and a problem. Leave seeds at 1.")
     rows = HashedRows(strategy, X, outside.columns)
-    ensemble = Ensemble(Chances.on(rows.grid), torch.ones(1, dtype=torch.float64))
+    ensemble = Ensemble(Probabilities.on(rows.grid), torch.ones(1, dtype=torch.float64))
     (module,) = derandomize(ensemble, FitData(rows.cluster_rows(X)), {strategy.name: strategy}).values()
     return StableModel(outside, strategy, rows, module)
 
 
 def _checked(function: Callable[..., Any], classes: Any, X: Any, group: Any) -> np.ndarray:
     given = raw.numbers(function(X) if group is None else function(X, sensitive_features=group), raw.count(X))
-    chances = np.column_stack([1 - given, given]) if given.shape[1] == 1 else given
-    if not (valid := (chances >= -_ROUNDING).all(1) & (abs(chances.sum(1) - 1) <= _ROUNDING)).all():
+    probabilities = np.column_stack([1 - given, given]) if given.shape[1] == 1 else given
+    if not (
+        valid := (probabilities >= -_ROUNDING).all(1) & (abs(probabilities.sum(1) - 1) <= _ROUNDING)
+    ).all():
         row = int(valid.argmin())
         raise DerandError(
             f"The function gave {given[row].tolist()} for row {row}. Probabilities lie from 0 to 1 and "
             "sum to 1; for raw scores use dr.from_scorer."
         )
-    if classes is not None and len(classes) != chances.shape[1]:
-        raise DerandError(f"The function gives {chances.shape[1]} classes, but classes names {len(classes)}.")
-    chances = chances.clip(0, 1)
-    return chances / chances.cumsum(1)[:, -1:]
+    if classes is not None and len(classes) != probabilities.shape[1]:
+        raise DerandError(
+            f"The function gives {probabilities.shape[1]} classes, but classes names {len(classes)}."
+        )
+    probabilities = probabilities.clip(0, 1)
+    return probabilities / probabilities.cumsum(1)[:, -1:]

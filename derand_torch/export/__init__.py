@@ -1,1 +1,1 @@
-"""Only the path that logged MLflow models import. The code is in `saving`."""
+"""A model for other runtimes: graphs, and the MLflow model. Logged models import `mlflow_model` by name."""

@@ -1,7 +1,7 @@
-"""From the members' margins to the chance of each label.
+"""From the members' margins to the probability of each label.
 
-Members are trained on costs, so their margins rank rows but are no chances. A rising curve, fitted to the
-labels of some rows, makes them so. It is kept in the model's `origin`, and has no say in any decision.
+Members are trained on costs, so their margins only rank rows. A rising curve, fitted to the
+labels of some rows, makes them probabilities. It is kept in `origin`, and has no say in any decision.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.heads import Heads
-from derand_torch.kernels.margins import lead, mean_scores
+from derand_torch.kernels.members import lead, mean_scores
 from derand_torch.solvers.rows import Rows
 
 Curve = dict[str, list[float]]  # "margins", and the "log_odds" of the label at each
@@ -44,20 +44,20 @@ def calibrate(model: Deterministic, rows: Rows) -> None:
     model.origin = {**model.origin, "calibration": curves}
 
 
-def label_chances(model: Deterministic, x: Tensor) -> np.ndarray:
-    """A classifier's estimate of each label's chance: `[rows, classes]`."""
+def label_probabilities(model: Deterministic, x: Tensor) -> np.ndarray:
+    """A classifier's estimate of each label's probability: `[rows, classes]`."""
     if isinstance(bank := model.members.bank, Heads):
-        return bank.scorer.label_chances(x).cpu().numpy()
+        return bank.scorer.label_probabilities(x).cpu().numpy()
     if "calibration" not in model.origin:
         raise DerandError(
             "This model was saved without the calibration that a score needs. Train it again with "
             "`derand train`, or with dr.Derandomize on a table of numbers and its labels."
         )
     margins = _margins(model, x).cpu().numpy()
-    chances = np.column_stack(list(map(_along, model.origin["calibration"], margins.T)))
-    if chances.shape[1] == 1:
-        return np.column_stack([1 - chances, chances])
-    return chances / chances.sum(1, keepdims=True)
+    probabilities = np.column_stack(list(map(_along, model.origin["calibration"], margins.T)))
+    if probabilities.shape[1] == 1:
+        return np.column_stack([1 - probabilities, probabilities])
+    return probabilities / probabilities.sum(1, keepdims=True)
 
 
 def _margins(model: Deterministic, x: Tensor) -> Tensor:

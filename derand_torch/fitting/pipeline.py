@@ -1,6 +1,6 @@
-"""The steps that every door takes: candidates → ensemble → deterministic modules.
+"""The steps that every entry point takes: candidates → ensemble → deterministic modules.
 
-The doors differ only in where their candidates come from: snapshots of a network (`candidates`), a search
+The entry points differ only in where their candidates come from: snapshots of a network, a search
 on fixed scores (`thresholds`, `heads`), or the user's hands (`given`).
 """
 
@@ -12,9 +12,9 @@ from functools import partial
 from torch import Tensor
 
 from derand_torch.errors import DerandWarning
-from derand_torch.fitting import small_groups
+from derand_torch.fitting.boosted.smoothing import TRUSTED_ROWS, cell_sizes, smoothed
 from derand_torch.fitting.calibration import calibrate
-from derand_torch.fitting.smoothing import TRUSTED_ROWS, cell_sizes, smoothed
+from derand_torch.fitting.evaluation import small_groups
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.progress import counted, stage
 from derand_torch.rates.compiled import CompiledProblem
@@ -50,8 +50,8 @@ def weigh(
 ) -> Ensemble:
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
-    from derand_torch.fitting.closer_heads import drawn_together
-    from derand_torch.fitting.cross_check import cross_checked, missed_out_of_fold
+    from derand_torch.fitting.boosted.head_agreement import drawn_together
+    from derand_torch.fitting.boosted.out_of_fold import cross_checked, missed_out_of_fold
     from derand_torch.guarantees.confidence import tighten
     from derand_torch.solvers.mixing import best_mixture
     from derand_torch.solvers.review import review
@@ -87,14 +87,14 @@ def derandomize(
 
 
 def _smoothed(data: FitData) -> FitData:
-    """For members that share no cell chances of their own, some are fitted for this alone."""
-    from derand_torch.fitting.chances import Cells, ChanceModel
+    """For members that share no cell probabilities of their own, some are fitted for this alone."""
+    from derand_torch.fitting.boosted.probabilities import Cells, ScorerRecipe
 
     compiled = data.require_compiled("Smoothing")
     cells = Cells(compiled, data.rows)
     if data.rows.is_sample or not len(compiled.limits) or cell_sizes(data).min() >= TRUSTED_ROWS:
         return data
-    return smoothed(data, ChanceModel().fit(cells)(cells.x), cells.places)
+    return smoothed(data, ScorerRecipe().fit(cells)(cells.x), cells.places)
 
 
 def _warn(messages: Iterable[str]) -> None:

@@ -6,10 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from derand_torch.errors import DerandError
-from derand_torch.guarantees.drift import Advice, Drift, Lottery
+from derand_torch.guarantees.drift import Advice, Drift, EnsembleOnRows
 from derand_torch.guarantees.measured import Measured, is_loss
-from derand_torch.guarantees.occam import risk
-from derand_torch.guarantees.selection import Price, is_drawn, price
+from derand_torch.guarantees.occam import Price, is_drawn, price, risk
 from derand_torch.guarantees.verdicts import Assessment, Verdict, assess
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.progress import counted
@@ -128,7 +127,7 @@ def certify(
         raise DerandError(f"The tolerance for drift must be above 0 and below 1, not {tolerance!r}.")
     if not len(rows):
         raise DerandError(f"There are no {rows_name} rows to certify on.")
-    lottery = None if ensemble is None else Lottery(ensemble, compiled, rows)
+    lottery = None if ensemble is None else EnsembleOnRows(ensemble, compiled, rows)
     entries = {}
     for name, model in counted("Certifying", models.items()):
         measured = Measured(compiled, rows.decisions(model), rows.labels)
@@ -195,7 +194,7 @@ def _hammer(
     return Hammer(**vars(assessment), rows=len(validation), price=paid), None
 
 
-def _left_out(measured: Measured, lottery: Lottery | None) -> Iterator[LeftOut]:
+def _left_out(measured: Measured, lottery: EnsembleOnRows | None) -> Iterator[LeftOut]:
     compiled = measured.compiled
     definitions = {rate.definition.name: rate.definition for rate in compiled.rates}
     if not measured.labelled:

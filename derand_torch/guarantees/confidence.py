@@ -14,13 +14,13 @@ from torch import Tensor
 
 from derand_torch.arguments import checked
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.kernels.banks import LinearBank
 from derand_torch.kernels.hashing import mix
+from derand_torch.kernels.linear_bank import LinearBank
 from derand_torch.kernels.members import Members
 from derand_torch.rates import held_out
 from derand_torch.rates.cells import tally
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.events import events_of
+from derand_torch.rates.counting import events_of
 from derand_torch.solvers.ensemble import Ensemble, Margins, Pool
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import Rows

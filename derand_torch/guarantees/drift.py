@@ -5,29 +5,31 @@ rows, and are estimates for the population that the rows came from.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count, islice
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from derand_torch.guarantees.fresh_seeds import bound_by_rank, fresh_selectors
 from derand_torch.guarantees.measured import is_rate
-from derand_torch.guarantees.selection import redrawn_level
+from derand_torch.guarantees.occam import redrawn_level
 from derand_torch.guarantees.units import row_counts
 from derand_torch.guarantees.verdicts import known
 from derand_torch.kernels.deterministic import ByMember, Deterministic, Vote, whole_weights
 from derand_torch.kernels.hashing import RANGE, fingerprint
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.selectors import Hashed
+from derand_torch.kernels.selectors import Hashed, RandomlyShifted, Selector
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.events import events_of
+from derand_torch.rates.counting import events_of
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_members, count_model
-from derand_torch.strategies.base import FitData
+from derand_torch.strategies.base import FitData, generator
+from derand_torch.strategies.hashing import hashes_of
 from derand_torch.strategies.trial import Trial
 
 MOST_ROWS = 100_000
@@ -84,7 +86,7 @@ def _constrained(compiled: CompiledProblem) -> Tensor:
     return torch.isin(torch.arange(len(compiled.rates)), compiled.limits.index)
 
 
-class Lottery:
+class EnsembleOnRows:
     """An ensemble on some rows. Its arrays have one entry for each row and each rate that counts that row."""
 
     def __init__(self, ensemble: Ensemble, compiled: CompiledProblem, rows: Rows) -> None:
@@ -258,3 +260,49 @@ def _not_blind(model: Deterministic, ensemble: Ensemble) -> str | None:
     if not (model.origin.get("independent_draw") or "redraws" in model.origin):
         return "The bounds are about random draws, and this model was chosen by looking at data."
     return None
+
+
+_ABOVE = 3  # fresh draws at or above the bound. More would steady it, and cost more.
+_FEWEST_DRAWS = 128
+_MOST_DRAWS = 2048
+_WORK = 2**25  # decisions and inequalities that the search for passing draws may evaluate
+
+
+def fresh_selectors(model: ByMember, data: FitData | None, delta: float) -> list[Selector]:
+    """Drawn as the model's own was. `data` is what its strategy saw.
+
+    A strict model is the first draw that passed a test, and so is each of these. How many are found depends
+    only on which draws pass, and not on their drift.
+    """
+    wanted = math.ceil(round(_ABOVE / delta, 6)) - 1
+    draws = _draws(model.selector)
+    if "redraws" not in model.origin:
+        return list(islice(draws, wanted))
+    if data is None or model.origin["redraws"]["miss"]:
+        return []
+    compiled = data.require_compiled("strict")
+    trial = Trial(model, compiled, data.rows)
+    most = min(_MOST_DRAWS, max(_FEWEST_DRAWS, _WORK // trial.work))
+    return list(islice((each for each in islice(draws, most) if trial.violation(each) <= 0), wanted))
+
+
+def bound_by_rank(fresh: Tensor, delta: float) -> float | None:
+    """What one more exchangeable value exceeds with probability at most `delta`; None if too few are known.
+
+    >>> bound_by_rank(torch.arange(1.0, 40), 0.05), bound_by_rank(torch.arange(1.0, 19), 0.05)
+    (38.0, None)
+    """
+    above = math.floor(round(delta * (len(fresh) + 1), 6))
+    return fresh.sort().values[-above].item() if above else None
+
+
+def _draws(selector: Selector) -> Iterator[Selector]:
+    """Seeded by the selector's own numbers, so that one unlucky set of draws is not every model's."""
+    if isinstance(selector, Hashed):
+        random = generator(int(selector.hash_keys[0]), "fresh draws")
+        return (hashes_of(selector.clusters)(random) for _ in count())
+    if isinstance(selector, RandomlyShifted):
+        random = generator(int(selector.shifts[0]), "fresh draws")
+        shape = selector.shifts.shape
+        return (selector.replace(shifts=torch.randint(RANGE, shape, generator=random)) for _ in count())
+    return iter(())

@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.events import events_of
+from derand_torch.rates.counting import events_of
 from derand_torch.rates.labels import Labels
 
 _NUMBERS = 2**22  # events held at once

@@ -1,6 +1,6 @@
-"""Members that are linear heads on one scorer's chances of each label and group.
+"""Members that are linear heads on one scorer's probabilities of each label and group.
 
-Every rate is linear in the decisions, so the best constrained classifier is linear in those chances
+Every rate is linear in the decisions, so the best constrained classifier is linear in those probabilities
 (Xian and Zhao, "A Unified Post-Processing Framework for Group Fairness in Classification").
 """
 
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.kernels.banks import Bank, pick
 from derand_torch.kernels.forest import Forest
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.linear_bank import Bank, pick
 from derand_torch.kernels.projection import Directions, Grid, ProjectedBatch
 from derand_torch.kernels.saved_module import SavedModule
 
-WHOLE = 2**24  # chances are integers out of this, which float32 holds exactly
-WEIGHT_BITS = 27  # of a head's weights, so that a product with the chances stays within float64's 53
+WHOLE = 2**24  # probabilities are integers out of this, which float32 holds exactly
+WEIGHT_BITS = 27  # of a head's weights, so that a product with the probabilities stays within float64's 53
 _SQUARINGS = 24
 
 
@@ -36,13 +36,13 @@ def exact_softmax(logits: Tensor) -> Tensor:
 
 
 class LabelModel(SavedModule):
-    """From features `[rows, features]` to the chance of each label, float64 `[rows, classes]`."""
+    """From features `[rows, features]` to the probability of each label, float64 `[rows, classes]`."""
 
     format_version = 2
 
 
 class ScoreColumn(LabelModel, tag="score_column"):
-    """A standardised feature that holds the chance of a positive."""
+    """A standardised feature that holds the probability of a positive."""
 
     feature: int
     mean: float
@@ -74,11 +74,11 @@ class LinearLogits(LabelModel, tag="linear_logits"):
         return exact_softmax(logits + self.bias)
 
 
-class CellChances(SavedModule, tag="cell_chances"):
+class CellProbabilities(SavedModule, tag="cell_chances"):
     """P(label | x) · P(group | x, label) as float32 `[rows, classes · groups]`, out of `WHOLE`.
 
     The `forest` gives a logit for each label, unless there is a `label` model, and then one for each label
-    and group. `odds` `[classes]` multiply the labels' chances, for a model that was trained on other shares.
+    and group. `odds` `[classes]` multiply the labels' probabilities, for a model trained on other shares.
     """
 
     format_version = 2
@@ -94,12 +94,12 @@ class CellChances(SavedModule, tag="cell_chances"):
         of_label, of_group = self.factors(x)
         return self.joined(of_label, of_group)
 
-    def label_chances(self, x: Tensor) -> Tensor:
+    def label_probabilities(self, x: Tensor) -> Tensor:
         """The label model's own, float64 `[rows, classes]`."""
         return self.factors(x)[0] if self.label is None else self.label(x)
 
     def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The label model's own chances `[rows, classes]`, and the group's `[rows, classes, groups]`."""
+        """The probabilities of the label `[rows, classes]`, and of the group `[rows, classes, groups]`."""
         classes = len(self.odds)
         logits = self.forest(x)
         of_label = exact_softmax(logits[:, :classes]) if self.label is None else self.label(x)
@@ -113,14 +113,14 @@ class CellChances(SavedModule, tag="cell_chances"):
 
 
 class Heads(Bank, tag="heads"):
-    """Network j scores a row with `weight[j]` `[width, cells]` times its chances, all integers."""
+    """Network j scores a row with `weight[j]` `[width, cells]` times its probabilities, all integers."""
 
     format_version = 2
-    scorer: CellChances
+    scorer: CellProbabilities
     weight: Tensor
     features: int
 
-    def __init__(self, scorer: CellChances, weight: Tensor, features: int) -> None:
+    def __init__(self, scorer: CellProbabilities, weight: Tensor, features: int) -> None:
         super().__init__(scorer=scorer, weight=weight, features=features)
 
     def shared_scores(self, inputs: Inputs) -> Tensor:
@@ -131,10 +131,22 @@ class Heads(Bank, tag="heads"):
 
     def forward(self, batch: ProjectedBatch, source: Tensor | None = None) -> Tensor:
         inputs = batch.inputs
-        chances = self.shared_scores(inputs) if inputs.scores is None else inputs.scores
-        scores = chances.to(self.weight.device).double() @ self.weight.flatten(0, 1).T.double()
+        probabilities = self.shared_scores(inputs) if inputs.scores is None else inputs.scores
+        scores = probabilities.to(self.weight.device).double() @ self.weight.flatten(0, 1).T.double()
         scores = scores.unflatten(1, tuple(self.weight.shape[:2]))
         return scores if source is None else pick(scores, source)
 
     def subset(self, networks: Tensor) -> "Heads":
         return self.replace(weight=self.weight[networks])
+
+
+class TreeLogits(LabelModel, tag="tree_logits"):
+    """The softmax of one sum of trees for each class."""
+
+    forest: Forest
+
+    def __init__(self, forest: Forest) -> None:
+        super().__init__(forest=forest)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return exact_softmax(self.forest(x))

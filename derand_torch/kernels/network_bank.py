@@ -8,8 +8,8 @@ from uuid import uuid4
 import torch
 from torch import Tensor, nn
 
-from derand_torch.kernels.banks import Bank, Zero, pick
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.linear_bank import Bank, Zero, pick
 from derand_torch.kernels.prefix import tape_only
 from derand_torch.kernels.projection import ProjectedBatch
 from derand_torch.kernels.running import LARGE, Entry, blocks_of, scores_of_all, weight_count

@@ -7,8 +7,8 @@ to a boundary. The others are left to the exact product.
 import torch
 from torch import Tensor
 
-from derand_torch.kernels.banks import LinearBank
 from derand_torch.kernels.inputs import chunks
+from derand_torch.kernels.linear_bank import LinearBank
 from derand_torch.kernels.projection import Grid
 
 _FEW_ROWS = 2048

@@ -21,8 +21,7 @@ from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
 from derand_torch.rates.cells import ROWS, column, tally
 from derand_torch.rates.class_means import MEANS, ClassMean
-from derand_torch.rates.counting import cells_of, count_matrix
-from derand_torch.rates.events import count_events, edges_of, events_of
+from derand_torch.rates.counting import cells_of, count_events, count_matrix, edges_of, events_of
 from derand_torch.rates.expressions import Basic, spell
 from derand_torch.rates.inequalities import Inequalities, inequalities
 from derand_torch.rates.labels import Labels, check_labels

@@ -10,9 +10,9 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.output import Output
 from derand_torch.rates.basic import Case, RegressionCase
 from derand_torch.rates.cells import Cells
-from derand_torch.rates.events import count_events
 from derand_torch.rates.expressions import Basic
 from derand_torch.rates.levels import Levels, code_of
+from derand_torch.rates.problem import Problem, rates_of
 
 
 def cells_of(rates: Sequence[Basic], classes: int, levels: Levels) -> Cells:
@@ -76,3 +76,22 @@ def _class_weights(rate: Basic, cells: Cells, chosen: Tensor, output: Output, le
     weights[..., first : first + classes - 1] = by_decision[..., 1:] - by_decision[..., :1]
     weights[..., -1] = by_decision[..., 0]
     return weights
+
+
+def edges_of(problem: Problem) -> tuple[float, ...]:
+    """The inner edges of the bins that a regression's rates name."""
+    ends = (end for rate in rates_of(problem) if rate.definition.regression for end in rate.arguments)
+    return tuple(sorted({float(end) for end in ends if 0 < float(end) < 1}))
+
+
+def count_events(output: Output, edges: tuple[float, ...]) -> int:
+    return 1 + len(edges) if output.kind == "regression" else output.width
+
+
+def events_of(output: Output, edges: tuple[float, ...], decisions: Tensor, y: Tensor) -> Tensor:
+    """Decisions `[rows, models, ...]` to events `[rows, models, E]`."""
+    value = output.indicators(decisions)
+    if output.kind != "regression":
+        return value
+    rounded = value.float()  # predictions are float32, so one of 0.7 must count as at the edge 0.7
+    return torch.cat([(value - y[:, None, None]).square(), *((rounded >= e).double() for e in edges)], dim=2)

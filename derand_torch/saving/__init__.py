@@ -1,1 +1,1 @@
-"""The folder format, ONNX, and the MLflow model."""
+"""The folder format, and the fitted model that it holds."""

@@ -8,7 +8,7 @@ from derand_torch.errors import DerandError
 
 
 class Inspectable:
-    """For a model with `predict`, `_labels` (none in regression) and `_chances` of those labels."""
+    """For a model with `predict`, `_labels` (none in regression) and `_probabilities` of those labels."""
 
     def predict(self, frame: Any) -> np.ndarray:
         raise NotImplementedError
@@ -16,7 +16,7 @@ class Inspectable:
     def _labels(self) -> np.ndarray:
         raise NotImplementedError
 
-    def _chances(self, frame: Any) -> np.ndarray:
+    def _probabilities(self, frame: Any) -> np.ndarray:
         raise NotImplementedError
 
     @property
@@ -25,10 +25,10 @@ class Inspectable:
         return self._labels()[self._sorted()]
 
     def predict_proba(self, frame: Any) -> np.ndarray:
-        """The estimated chance of each of `classes_`. The likeliest need not be the decision."""
+        """The estimated probability of each of `classes_`. The likeliest need not be the decision."""
         if not len(self._labels()):
-            raise DerandError("A regression model has no classes to give chances of. Use predict.")
-        return self._chances(frame)[:, self._sorted()]
+            raise DerandError("A regression model has no classes to give probabilities of. Use predict.")
+        return self._probabilities(frame)[:, self._sorted()]
 
     def score(self, frame: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, or in regression R². For the risk score of each row, see `predict_score`."""

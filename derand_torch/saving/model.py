@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
-from derand_torch.fitting.calibration import label_chances
+from derand_torch.fitting.calibration import label_probabilities
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.problem import Problem
@@ -112,13 +112,13 @@ class Model(nn.Module, Inspectable):
     def _score(self, x: Tensor) -> np.ndarray:
         if (kind := self.module.members.output.kind) != "binary":
             raise DerandError(
-                f"A score is the chance that the label is positive, and a {kind} model has no such label. "
+                f"A score is the probability of the positive label, and a {kind} model has no such label. "
                 "Leave the score out, or train with dataset.positive=LABEL."
             )
-        return label_chances(self.module, x)[:, 1].round(_SCORE_DECIMALS)
+        return label_probabilities(self.module, x)[:, 1].round(_SCORE_DECIMALS)
 
-    def _chances(self, frame: Any) -> np.ndarray:
-        return label_chances(self.module, self.encode(frame)[0])
+    def _probabilities(self, frame: Any) -> np.ndarray:
+        return label_probabilities(self.module, self.encode(frame)[0])
 
     def _labels(self) -> np.ndarray:
         output = self.module.members.output

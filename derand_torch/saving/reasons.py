@@ -16,7 +16,7 @@ from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Explanation
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.kernels.margins import lead, mean_scores, own_scores
+from derand_torch.kernels.members import lead, mean_scores, own_scores
 
 # Three percentiles and their weights that stand in for a whole distribution (Pearson and Tukey).
 _PERCENTILES = (0.05, 0.5, 0.95)

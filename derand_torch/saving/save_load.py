@@ -6,7 +6,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
-import derand_torch.kernels.tree_logits  # noqa: F401  (registers its tag, and those of the heads)
 from derand_torch import __version__
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError

@@ -43,7 +43,7 @@ class Margins:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """A lottery: for each decision, member j is drawn with probability `weights[j]`.
+    """A stochastic classifier: for each decision, member j is drawn with probability `weights[j]`.
 
     An ensemble that came from training knows its `pool` and which of those members it has `chosen`.
     It has `margins` if its weights were chosen on further rows too: for a confidence, or a cross-check.

@@ -30,7 +30,7 @@ class FitData:
         cluster_rows: Those that clusters are fitted to, where they are not `rows`.
         counted_rows: The rows as they came, where `rows` are smoothed.
         validation_repeats_rows: Whether the validation rows are `rows` again, if with other scores.
-        most_draws: How often a strict strategy may draw, where the door has a limit of its own.
+        most_draws: How often a strict strategy may draw, where the entry point has a limit of its own.
         rows_name: What messages call `rows`.
     """
 

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from derand_torch.fitting.usage import Usage
-from derand_torch.fitting.watching import same_values
+from derand_torch.fitting.networks.locating import Usage
+from derand_torch.fitting.networks.module_calls import same_values
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.network_bank import SharedBank
 from derand_torch.kernels.uncompiled import uncompiled_name

@@ -12,8 +12,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.fitting import given, pipeline
-from derand_torch.fitting.usage import Usage
+from derand_torch.fitting import pipeline
+from derand_torch.fitting.networks import user_members
+from derand_torch.fitting.networks.locating import Usage
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.devices import exact_device
 from derand_torch.kernels.inputs import Inputs
@@ -168,7 +169,7 @@ class Derandomize(L.Callback):
         `BestIterate`, `Auto` and `strict` also need `y` and a `problem`. Its rates tell what the scores mean;
         without one, a single score is binary and several are classes.
         """
-        given.check_weights(weights, len(members))
+        user_members.check_weights(weights, len(members))
         inputs = Inputs(x if isinstance(x, tuple) else (x,))
         if not inputs.tensors():
             raise DerandError(
@@ -183,11 +184,11 @@ class Derandomize(L.Callback):
         labels = labels.map(lambda column: column.to(device))
         if len(labels) != inputs.rows:
             raise DerandError(f"x has {inputs.rows} rows, but y has {len(labels)}.")
-        width = given.width_of(members, inputs, problem or Problem())
+        width = user_members.width_of(members, inputs, problem or Problem())
         rows = Rows([inputs], labels)
         data = FitData(rows) if problem is None or y is None else pipeline.prepare(problem, width, rows)
         output = data.compiled.output if data.compiled else output_of(problem or Problem(), width)
-        ensemble = given.given_ensemble(members, weights, output, rows)
+        ensemble = user_members.given_ensemble(members, weights, output, rows)
         data.rows = data.rows.scored(ensemble.members)
         self._derandomize(ensemble, data)
         self._module = self._usage = None

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from derand_torch.arguments import checked, optional
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.fitting import pipeline, processes
-from derand_torch.fitting.descent import SOLVERS, Descent
-from derand_torch.fitting.generalising import missed_on
+from derand_torch.fitting import pipeline
+from derand_torch.fitting.evaluation.overfitting import missed_on
 from derand_torch.fitting.history import History
+from derand_torch.fitting.networks import distributed
+from derand_torch.fitting.networks.descent import SOLVERS, Descent
+from derand_torch.fitting.networks.locating import Usage
 from derand_torch.fitting.sampling import MAX_ROWS, gather
-from derand_torch.fitting.usage import Usage
 from derand_torch.progress import stage
 from derand_torch.rates.problem import intercept, is_regression
 from derand_torch.solvers.base import Solver
@@ -131,7 +132,7 @@ class Lagrangian(L.Callback):
         interval = self._costly_interval if self._descent.candidates.rescoring.is_costly else self._interval
         is_due = trainer.global_step // interval > self._step // interval
         self._step = trainer.global_step
-        self._descent.solver.step(processes.total)
+        self._descent.solver.step(distributed.total)
         if is_due:
             _log(trainer, self._descent.snapshot(self._step))
 
@@ -182,7 +183,7 @@ class Lagrangian(L.Callback):
         def read(one_pass: Pass) -> Rows:
             batches = recorder.batches(one_pass(trainer))
             with stage("Gathering the rows"):
-                return processes.pooled(gather(batches, self._max_rows, not is_regression(problem)))
+                return distributed.pooled(gather(batches, self._max_rows, not is_regression(problem)))
 
         if is_held_out:
             list(recorder.batches(islice(training_pass(trainer), 1)))  # the network is learnt from training

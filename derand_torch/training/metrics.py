@@ -16,7 +16,7 @@ from derand_torch.kernels.devices import exact_device
 from derand_torch.kernels.output import Output
 from derand_torch.rates.cells import column
 from derand_torch.rates.compiled import CompiledProblem, Figures
-from derand_torch.rates.events import edges_of, events_of
+from derand_torch.rates.counting import edges_of, events_of
 from derand_torch.rates.labels import Labels, check_labels, score_matrix
 from derand_torch.rates.problem import Problem, columns_of, output_of
 

@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
 from derand_torch.errors import DerandError
-from derand_torch.fitting.network import Network
-from derand_torch.fitting.usage import Usage, check_raw, form_of
-from derand_torch.fitting.watching import Call, replaced, same_values, watching
+from derand_torch.fitting.networks.locating import Usage, check_raw, form_of
+from derand_torch.fitting.networks.module_calls import Call, replaced, same_values, watching
+from derand_torch.fitting.networks.network import Network
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.running import LARGE, weight_count
 from derand_torch.rates.labels import Labels

@@ -7,11 +7,11 @@ from typing import Any
 import lightning as L
 
 from derand_torch.errors import DerandWarning
-from derand_torch.fitting.chances import ChanceModel
-from derand_torch.fitting.heads import fit_heads
+from derand_torch.fitting.boosted.heads import fit_heads
+from derand_torch.fitting.boosted.probabilities import ScorerRecipe
 from derand_torch.fitting.sampling import MAX_BYTES
 from derand_torch.fitting.thresholds import Found, thresholds_on_feature
-from derand_torch.kernels.heads import CellChances, Heads
+from derand_torch.kernels.heads import CellProbabilities, Heads
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem
@@ -57,13 +57,13 @@ class Thresholds(Searching):
 
 
 class Boosted(Searching):
-    """Linear heads on boosted chances. Its checkpoint holds the trees, so resuming does not boost again."""
+    """Linear heads on boosted probabilities. Its checkpoint holds the trees, so they are boosted once."""
 
-    def __init__(self, problem: Problem, outputs: int, model: ChanceModel, smoothing: bool = True) -> None:
+    def __init__(self, problem: Problem, outputs: int, model: ScorerRecipe, smoothing: bool = True) -> None:
         super().__init__(problem, outputs)
-        self.chance_model = model
+        self.recipe = model
         self.smoothing = smoothing
-        self._scorer: CellChances | None = None
+        self._scorer: CellProbabilities | None = None
 
     def search(self, data: FitData) -> Found:
         if data.rows.is_sample:
@@ -72,7 +72,7 @@ class Boosted(Searching):
                 f"are fitted on a weighted sample of {len(data.rows):,} rows. The figures count every row."
             )
             warnings.warn(message, DerandWarning, stacklevel=1)
-        found = fit_heads(data, self.chance_model, smoothing=self.smoothing, scorer=self._scorer)
+        found = fit_heads(data, self.recipe, smoothing=self.smoothing, scorer=self._scorer)
         bank = found.pool.members.bank
         assert isinstance(bank, Heads)
         vars(self)["_scorer"] = bank.scorer  # not as a submodule, which a new module's weights would lack

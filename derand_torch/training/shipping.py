@@ -9,7 +9,7 @@ import lightning as L
 from lightning.pytorch.loggers import MLFlowLogger
 from torch import Tensor
 
-from derand_torch.fitting.usage import Usage, form_of
+from derand_torch.fitting.networks.locating import Usage, form_of
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.problem import Problem

@@ -13,8 +13,8 @@ from fairlearn import reductions
 from oxonfair import DataDict, FairPredictor, group_metrics
 
 import derand_torch as dr
-from derand_torch.encoding.runs import one_hot_runs
-from derand_torch.fitting.chances import ChanceModel
+from derand_torch.encoding.schema import one_hot_runs
+from derand_torch.fitting.boosted.probabilities import ScorerRecipe
 
 SLACK = 0.02
 CASES = [
@@ -24,7 +24,7 @@ CASES = [
     ("law_school", "equalized_odds"),
 ]
 
-Decide = Callable[[Any], Any]  # from rows to each one's chance of a yes
+Decide = Callable[[Any], Any]  # from rows to each one's probability of a yes
 
 
 class Peers:
@@ -90,7 +90,7 @@ def compare(dataset: str, task: str, splits: int) -> None:
     for seed in range(splits):
         setup = setup_of(f"dataset={dataset}", f"task={task}", "model=boosted", f"seed={seed}")
         train, test = setup.dataset.splits["train"], setup.dataset.splits["test"]
-        columns = ChanceModel(one_hot_runs(setup.dataset.schema)).columns(train.x.shape[1])
+        columns = ScorerRecipe(one_hot_runs(setup.dataset.schema)).columns(train.x.shape[1])
         categories = list(range(len(columns.numbers), len(columns)))
         rows = columns(train.x).numpy(), train.y.numpy(), train.attributes["group"].numpy()
         peers = Peers(task, categories, *rows, seed)

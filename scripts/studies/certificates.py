@@ -14,7 +14,7 @@ from torch import Tensor
 
 import derand_torch as dr
 from derand_torch.guarantees.measured import Measured
-from derand_torch.guarantees.selection import price
+from derand_torch.guarantees.occam import price
 from derand_torch.guarantees.units import table_of
 from derand_torch.guarantees.verdicts import proven_excess
 from derand_torch.kernels.output import Output

@@ -33,7 +33,7 @@ def people() -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
 
 
 def by_classifier(booster: Any, problem: dr.Problem, X: pd.DataFrame, y: Any, group: Any, rows: Any) -> Any:
-    """Every row's decision, and the ensemble's chance of a positive one."""
+    """Every row's decision, and the ensemble's probability of a positive one."""
     model = dr.Classifier(FrozenEstimator(booster), problem.constraints, problem.objective)
     explained = model.fit(X.iloc[rows], y[rows], group[rows])._as_model().explain(X)
     return explained.prediction.to_numpy(), explained.probability.to_numpy()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from derand_torch.app.setup import Setup
-from derand_torch.fitting.descent import SOLVERS
+from derand_torch.fitting.networks.descent import SOLVERS
 from derand_torch.rates.surrogates import EDGE_WIDTH
 from derand_torch.solvers.proxy import ProxyLagrangian
 from derand_torch.training.modules import WhitenedLinear

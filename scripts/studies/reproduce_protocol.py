@@ -11,7 +11,7 @@ from derand_torch.app.settings import build_strategies
 from derand_torch.app.setup import Setup
 from derand_torch.errors import DerandWarning
 from derand_torch.fitting import pipeline
-from derand_torch.fitting.evidence import best_ensemble
+from derand_torch.fitting.evaluation.results import best_ensemble
 from derand_torch.guarantees.drift import drift_between
 from derand_torch.kernels.members import Members
 from derand_torch.solvers.ensemble import Ensemble, Pool

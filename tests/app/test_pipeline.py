@@ -1,4 +1,4 @@
-"""The application is one more door to the pipeline that a user's own script takes."""
+"""The application is one more entry point to the pipeline that a user's own script takes."""
 
 import json
 from pathlib import Path

@@ -23,13 +23,13 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
+from derand_torch.conversion.convert import convert
+from derand_torch.conversion.preprocessing import Unconvertible
+from derand_torch.conversion.user_estimator import OwnModel
 from derand_torch.encoding.features import Ranks
 from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
-from derand_torch.estimators.conversion import convert
-from derand_torch.estimators.own_model import OwnModel
-from derand_torch.estimators.readings import Unconvertible
 
 XGBClassifier = pytest.importorskip("xgboost").XGBClassifier
 BLANK = Schema(Target("y", "binary"), [])
@@ -54,15 +54,15 @@ def xgboost(**settings):
 
 
 def converted(estimator, X):
-    """Its chances as a function of raw rows, and its features."""
+    """Its probabilities as a function of raw rows, and its features."""
     result = convert(OwnModel(estimator, list(estimator.classes_)), X, BLANK)
     schema = Schema.from_json(Schema(BLANK.target, result.features).to_json())
 
-    def chances(rows):
+    def probabilities(rows):
         x, _ = schema.feature_matrix(as_frame(rows, schema.inputs))
         return result.kernel(torch.from_numpy(x)).numpy()
 
-    return chances, result.features
+    return probabilities, result.features
 
 
 def hard_rows(frame, features, missing=True, unseen=True):
@@ -84,9 +84,9 @@ def hard_rows(frame, features, missing=True, unseen=True):
 
 
 def assert_alike(estimator, frame, form=lambda rows: rows, **oddities):
-    chances, features = converted(estimator, form(frame.iloc[:40]))
+    probabilities, features = converted(estimator, form(frame.iloc[:40]))
     rows = form(hard_rows(frame, features, **oddities))
-    assert np.abs(chances(rows) - estimator.predict_proba(rows)).max() < 1e-4
+    assert np.abs(probabilities(rows) - estimator.predict_proba(rows)).max() < 1e-4
     assert estimator.predict_proba(rows)[:, -1].std() > 0.01
 
 
@@ -158,8 +158,8 @@ def test_categories_that_are_numbers_in_an_array(loans):
         lightgbm().fit(frame.to_numpy(), y, categorical_feature=[0]),
         xgboost(feature_types=["c", "q"]).fit(frame.to_numpy(), y),
     ):
-        chances, _ = converted(model, frame.to_numpy()[:5])
-        assert np.abs(chances(rows) - model.predict_proba(rows)).max() < 1e-4
+        probabilities, _ = converted(model, frame.to_numpy()[:5])
+        assert np.abs(probabilities(rows) - model.predict_proba(rows)).max() < 1e-4
 
 
 @pytest.mark.parametrize("make", [lightgbm, xgboost])
@@ -177,8 +177,8 @@ def test_infinite_values(loans):
     frame, y, *_ = loans
     frame = frame.assign(debt=frame.income / frame.debt)
     for model in (histogram(), lightgbm()):
-        chances, _ = converted(model.fit(frame, y), frame)
-        assert np.abs(chances(frame) - model.predict_proba(frame)).max() < 1e-4
+        probabilities, _ = converted(model.fit(frame, y), frame)
+        assert np.abs(probabilities(frame) - model.predict_proba(frame)).max() < 1e-4
 
 
 def prepared(scaler, encoder, last, **settings):
@@ -215,9 +215,9 @@ def test_linear_models_after_the_usual_steps(loans, last, classes):
     )
     frame = frame.astype({"region": object})
     model = prepared(StandardScaler(), fill, make_pipeline(SelectKBest(k=8), last)).fit(frame, y)
-    chances, _ = converted(model, frame.dropna()[:30].iloc[:, ::-1])
+    probabilities, _ = converted(model, frame.dropna()[:30].iloc[:, ::-1])
     rows = frame.assign(region=frame.region.mask(frame.debt > 1, "Asia"), debt=frame.debt.shift())
-    assert np.abs(chances(rows) - model.predict_proba(rows)).max() < 1e-4
+    assert np.abs(probabilities(rows) - model.predict_proba(rows)).max() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_linear_models_after_the_usual_steps(loans, last, classes):
             make_pipeline(StandardScaler(), OneHotEncoder(), LogisticRegression()),
             "scaled as categories",
         ),
-        (SGDClassifier(loss="modified_huber", random_state=0), "chances differ from its own"),
+        (SGDClassifier(loss="modified_huber", random_state=0), "probabilities differ from its own"),
         (lightgbm(linear_tree=True), "leaves hold linear models"),
         (lightgbm(objective="multiclassova", num_class=2), "objective is multiclassova"),
         (xgboost(booster="gblinear", enable_categorical=False), "not made of trees"),

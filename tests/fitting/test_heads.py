@@ -14,15 +14,15 @@ from helpers import people
 from scipy.optimize import linprog
 
 import derand_torch as dr
+from derand_torch.export.graphs import export_onnx
 from derand_torch.fitting import pipeline
-from derand_torch.fitting.chances import Cells, ChanceModel
-from derand_torch.fitting.cross_check import missed_out_of_fold
-from derand_torch.fitting.heads import fit_heads
-from derand_torch.fitting.smoothing import smoothed
+from derand_torch.fitting.boosted.heads import fit_heads
+from derand_torch.fitting.boosted.out_of_fold import missed_out_of_fold
+from derand_torch.fitting.boosted.probabilities import Cells, ScorerRecipe
+from derand_torch.fitting.boosted.smoothing import smoothed
 from derand_torch.kernels.heads import ScoreColumn
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
-from derand_torch.saving.graphs import export_onnx
 from derand_torch.saving.model import Model
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.mixing import best_mixture
@@ -36,7 +36,7 @@ def rows_of(x, y, group):
 
 def boosted(problem, x, y, group, outputs=1, smoothing=False, label=None):
     data = pipeline.prepare(problem, outputs, rows_of(x, y, group))
-    pool, data, _ = fit_heads(data, ChanceModel(label=label), smoothing=smoothing)
+    pool, data, _ = fit_heads(data, ScorerRecipe(label=label), smoothing=smoothing)
     return pipeline.weigh(pool, data), data
 
 
@@ -47,7 +47,7 @@ def figures(ensemble, data, rows):
 
 
 def test_the_heads_come_close_to_the_best_group_blind_classifier():
-    """With twelve kinds of row, that is a linear program over each kind's chance of a yes."""
+    """With twelve kinds of row, that is a linear program over each kind's probability of a yes."""
     random = np.random.default_rng(0)
     kind = random.integers(12, size=12_000)
     group = random.random(len(kind)) < random.random(12)[kind]
@@ -83,15 +83,17 @@ def test_a_warning_says_when_only_the_flattered_rows_meet_a_constraint():
     x, y, group = people(1500)
     ensemble, data = boosted(dr.Problem(dr.equal_opportunity(0.05)), x, y, group)
 
-    def doubts(chances):
-        unseen = Rows([Inputs((x,), scores=chances)], data.rows.labels)
+    def doubts(probabilities):
+        unseen = Rows([Inputs((x,), scores=probabilities)], data.rows.labels)
         return list(
             missed_out_of_fold(replace(ensemble, pool=replace(ensemble.pool, unseen=unseen)), data.compiled)
         )
 
-    chances = data.rows.blocks[0].scores
-    refused = torch.where(group[:, None] == 1, chances[chances[:, 2:].sum(1).argmin()], chances)
-    assert not doubts(chances)
+    probabilities = data.rows.blocks[0].scores
+    refused = torch.where(
+        group[:, None] == 1, probabilities[probabilities[:, 2:].sum(1).argmin()], probabilities
+    )
+    assert not doubts(probabilities)
     assert "gap(tpr()) <= 0.05 is exceeded by 0." in doubts(refused)[0]
 
 
@@ -147,20 +149,20 @@ def test_a_booster_learns_the_weighted_chance_of_each_label():
     y = torch.tensor(random.random(6000)) < (2 * x[:, 0]).sigmoid()
     rows = Rows([Inputs((x,))], Labels.of(y, torch.arange(6000) % 2, sample_weight=1.0 + 2 * y))
     cells = Cells(pipeline.prepare(dr.Problem(), 1, rows).compiled, rows)
-    found = ChanceModel().fit(cells).label_chances(x)[:, 1]
+    found = ScorerRecipe().fit(cells).label_probabilities(x)[:, 1]
     weighted, unweighted = ((found - (2 * x[:, 0] + np.log(odds)).sigmoid()).abs().mean() for odds in (3, 1))
     assert weighted < unweighted / 3
 
 
-def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_chances():
+def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_probabilities():
     x, y, _ = people(3000)
     group = (torch.arange(3000) < 60).long()
     data = pipeline.prepare(dr.Problem(dr.equal_opportunity(0.02)), 1, rows_of(x, y, group))
-    # Far too sure of the label, which must not matter: only the order of its chances does.
+    # Far too sure of the label, which must not matter: only the order of its probabilities does.
     of_label = torch.stack([-5 * x[:, 1], 5 * x[:, 1]], dim=1).double().sigmoid()
     of_group = torch.stack([-x[:, 1], x[:, 1]], dim=1).sigmoid()
-    chances = (of_label[:, :, None] * of_group[:, None]).flatten(1)
-    blended = smoothed(data, chances, torch.tensor([2, 4, 3, 5])).rows
+    probabilities = (of_label[:, :, None] * of_group[:, None]).flatten(1)
+    blended = smoothed(data, probabilities, torch.tensor([2, 4, 3, 5])).rows
     accepted = blended.each(lambda inputs, _: inputs.args[0][:, 1] > 0).long()
     found = data.compiled.values(data.compiled.terms(data.compiled.table(accepted[:, None], blended.labels)))
 
@@ -220,7 +222,7 @@ def test_a_boosted_run_keeps_the_test_rows_takes_a_score_and_is_cached(derand, t
     assert "sex" not in dr.load("run/models/auto").schema.inputs
 
     with monkeypatch.context() as patch:
-        patch.delattr(ChanceModel, "fit")
+        patch.delattr(ScorerRecipe, "fit")
         assert derand(*command, "out=again")[0] == 0
     pd.testing.assert_frame_equal(pd.read_csv("again/results.csv"), pd.read_csv("run/results.csv"))
     assert "from 0 to 1" in derand(*command, "model.score=income")[2]

@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from derand_torch.fitting import boosting
-from derand_torch.fitting.histogram_trees import histogram_trees
-from derand_torch.fitting.trees import Split, compile_forest, given
+from derand_torch.fitting.boosted import boosting
+from derand_torch.fitting.boosted.histogram_trees import histogram_trees
+from derand_torch.fitting.boosted.trees import Split, compile_forest, given
 from derand_torch.kernels.forest import Columns
 from derand_torch.kernels.heads import exact_softmax
 

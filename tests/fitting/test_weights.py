@@ -1,4 +1,4 @@
-"""Row weights and costs, at the doors."""
+"""Row weights and costs, at the entry points."""
 
 import numpy as np
 import pandas as pd

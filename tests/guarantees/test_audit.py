@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import derand_torch as dr
+from derand_torch.app.audit.periods import periods_of
 from derand_torch.app.cli import main
-from derand_torch.app.periods import periods_of
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
 from derand_torch.guarantees.provenance import training_marks

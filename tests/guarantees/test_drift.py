@@ -11,8 +11,7 @@ from scipy import stats
 import derand_torch as dr
 from derand_torch.guarantees import drift
 from derand_torch.guarantees.certificate import certify
-from derand_torch.guarantees.drift import Lottery
-from derand_torch.guarantees.fresh_seeds import fresh_selectors
+from derand_torch.guarantees.drift import EnsembleOnRows, fresh_selectors
 from derand_torch.solvers.rows import count_members, count_model
 
 SLOPES = [[[1, 1, 0, 0, 0]], [[0, 1, 0, 0, 0]], [[1, 0, 1, 0, 0]]]
@@ -75,7 +74,7 @@ def test_over_many_draws_the_bounds_fail_no_more_often_than_delta(make_case, str
     x, y, group = people(200)
     slopes = torch.randn(3, classes, 5, generator=torch.Generator().manual_seed(0))
     case = make_case(x, y, group, "gap(error()) <= 0.1", slopes=slopes, weights=WEIGHTS)
-    lottery, results = Lottery(case.ensemble, case.compiled, case.rows), []
+    lottery, results = EnsembleOnRows(case.ensemble, case.compiled, case.rows), []
     for seed in range(50):
         model = strategy(seed=seed, clusters=4).fit(case.ensemble, case.data)
         results.append(lottery.drift(model, count_model(model, case.compiled, case.rows), 0.3)[0].rates)
@@ -90,7 +89,7 @@ def test_over_many_draws_the_bounds_fail_no_more_often_than_delta(make_case, str
 def test_lemma_1_and_the_advice_are_tight_when_clusters_move_as_one(make_case):
     x, y, group = people(400)
     case = make_case(x, y * 0, group, slopes=[[[0] * 5]] * 2, biases=[1, -1], weights=[0.8, 0.2])
-    advice = Lottery(case.ensemble, case.compiled, case.rows).advice(0.101, 0.1)
+    advice = EnsembleOnRows(case.ensemble, case.compiled, case.rows).advice(0.101, 0.1)
     assert (advice.typical, advice.guaranteed) == (16, 157)
     models = [dr.Hashing(seed=seed, clusters=16).fit(case.ensemble, case.data) for seed in range(200)]
     spread = np.std([model(x).double().mean() for model in models])
@@ -189,7 +188,7 @@ def test_the_usable_bound_pays_for_redraws_that_push_the_drift_up(make_case, str
     x, y, group = people(200)
     recall = by_hand(make_case(x, y, group, slopes=SLOPES))[0][y == 1].mean().item()
     case = make_case(x, y, group, dr.tpr() >= recall + 0.015, slopes=SLOPES, weights=WEIGHTS)
-    lottery = Lottery(case.ensemble, case.compiled, case.rows)
+    lottery = EnsembleOnRows(case.ensemble, case.compiled, case.rows)
     drifts = []
     for seed in range(30):
         model = strategy(seed=seed, clusters=4, strict=True).fit(case.ensemble, case.data)

@@ -6,9 +6,8 @@ from scipy import integrate, stats
 
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.means import Loss, Moments, Share, melded
-from derand_torch.guarantees.occam import hammer, power, razor, risk, step_up, subset
-from derand_torch.guarantees.selection import price
-from derand_torch.guarantees.tails import log_tail
+from derand_torch.guarantees.occam import hammer, power, price, razor, risk, step_up, subset
+from derand_torch.guarantees.subgroups import log_tail
 
 DELTA = 0.1
 
@@ -26,9 +25,9 @@ def loss(total, rows):
 def test_each_end_misses_at_most_its_level(mean, rows):
     hits, truth = np.arange(rows + 1), np.linspace(0.001, 0.999, 499)[:, None]
     low, high = np.array([(mean(each, rows).least(DELTA), mean(each, rows).most(DELTA)) for each in hits]).T
-    chances = stats.binom.pmf(hits, rows, truth)
-    assert (chances * (low > truth)).sum(1).max() <= DELTA
-    assert (chances * (high < truth)).sum(1).max() <= DELTA
+    probabilities = stats.binom.pmf(hits, rows, truth)
+    assert (probabilities * (low > truth)).sum(1).max() <= DELTA
+    assert (probabilities * (high < truth)).sum(1).max() <= DELTA
 
 
 @pytest.mark.parametrize("mean", [share, loss])
@@ -41,8 +40,8 @@ def test_a_melded_difference_of_tiny_groups_misses_at_most_its_level(first, seco
     hits = np.indices((first + 1, second + 1)).reshape(2, -1)
     bounds = melded([(share(a, first).reach(1), share(b, second).reach(-1)) for a, b in hits.T], DELTA)
     a, b = np.linspace(0.01, 0.99, 30)[np.indices((30, 30)).reshape(2, -1, 1)]
-    chances = stats.binom.pmf(hits[0], first, a) * stats.binom.pmf(hits[1], second, b)
-    assert DELTA / 3 < (chances * (bounds < a - b)).sum(1).max() <= DELTA
+    probabilities = stats.binom.pmf(hits[0], first, a) * stats.binom.pmf(hits[1], second, b)
+    assert DELTA / 3 < (probabilities * (bounds < a - b)).sum(1).max() <= DELTA
 
 
 def test_betting_gains_from_a_small_variance():
@@ -124,10 +123,10 @@ def test_seed_selection_needs_its_correction(errors):
 @pytest.mark.parametrize("sharpness", [0.1, 1, 30])
 def test_the_hammer_covers_a_draw_that_favours_lucky_candidates(errors, sharpness):
     errors = errors[:4000]
-    chances = np.exp(-sharpness * (errors - errors[:, :1]))
-    chances /= chances.sum(1, keepdims=True)
-    drawn = (chances.cumsum(1) < np.random.default_rng(1).random((len(errors), 1))).sum(1)
-    counts, chance = (each[np.arange(len(errors)), drawn] for each in (errors, chances))
+    probabilities = np.exp(-sharpness * (errors - errors[:, :1]))
+    probabilities /= probabilities.sum(1, keepdims=True)
+    drawn = (probabilities.cumsum(1) < np.random.default_rng(1).random((len(errors), 1))).sum(1)
+    counts, chance = (each[np.arange(len(errors)), drawn] for each in (errors, probabilities))
     general = [price({"draw": {"candidates": 40, "probability": p}}, True, DELTA).level for p in chance]
     assert min(general) >= razor(DELTA, 1 / 40) / 2
     assert too_hopeful(counts, np.array(general)) <= DELTA

@@ -27,8 +27,8 @@ def test_p_values_are_valid_at_every_null_by_enumeration(tolerance, exact):
     p_values = difference_p_values((a, np.full(len(a), 25)), (b, np.full(len(b), 60)), tolerance, exact)
     lower = np.linspace(0, 1 - tolerance, 40)[:, None]
     for first, second in ((lower + tolerance, lower), (lower, lower + tolerance)):
-        chances = stats.binom.pmf(a, 25, first) * stats.binom.pmf(b, 60, second)
-        assert all(0 < (chances @ (p_values <= level)).max() <= level for level in (0.001, 0.05, 0.3))
+        probabilities = stats.binom.pmf(a, 25, first) * stats.binom.pmf(b, 60, second)
+        assert all(0 < (probabilities @ (p_values <= level)).max() <= level for level in (0.001, 0.05, 0.3))
 
 
 def test_p_values_equal_fishers_rule_at_the_worst_null():

@@ -3,7 +3,7 @@ from fractions import Fraction
 import pytest
 import torch
 
-from derand_torch.kernels.lookup import interval_of
+from derand_torch.kernels.clusters import interval_of
 from derand_torch.kernels.projection import Grid
 
 

@@ -6,9 +6,9 @@ from helpers import people
 from torch import nn
 
 import derand_torch as dr
-from derand_torch.kernels.banks import Zero
 from derand_torch.kernels.hashing import fingerprint
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.linear_bank import Zero
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.output import Output
 from derand_torch.kernels.screening import is_worth_screening, screen

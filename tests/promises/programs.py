@@ -47,7 +47,7 @@ def _chance(rows, sensitive_features=None):
     return (0.5 + np.asarray(rows)[:, 1].astype(float) * 0.7).clip(0, 1)
 
 
-def _three_chances(rows):
+def _three_probabilities(rows):
     return np.c_[np.full(len(rows), 0.2), 0.8 * rows[:, 2], 0.8 - 0.8 * rows[:, 2]]
 
 
@@ -73,7 +73,7 @@ def wrapped_decisions():
     for name, strategy in strategies.items():
         found[f"binary {name}"] = dr.from_probabilities(_chance, strategy, X).predict(X)
         found[f"frame {name}"] = dr.from_probabilities(_chance, strategy, FRAME).predict(FRAME, SEX)
-        found[f"classes {name}"] = dr.from_probabilities(_three_chances, strategy, X).predict(X)
+        found[f"classes {name}"] = dr.from_probabilities(_three_probabilities, strategy, X).predict(X)
         found[f"thirds {name}"] = dr.from_probabilities(_thirds, strategy, X).predict(X)
         found[f"optimizer {name}"] = dr.from_fairlearn(optimizer, strategy, X=X).predict(X, SEX)
         found[f"reduction {name}"] = dr.from_fairlearn(reduction, strategy, X=X).predict(X)

@@ -14,7 +14,7 @@ import pandas as pd
 
 import derand_torch as dr
 from derand_torch.app.cli import main
-from derand_torch.saving.mlflow_model import Served, log_mlflow_model, save_mlflow_model
+from derand_torch.export.mlflow_model import Served, log_mlflow_model, save_mlflow_model
 
 
 def request(port, method, path, body=None, kind="application/json"):

@@ -17,10 +17,10 @@ from derand_torch.app.cli import main
 from derand_torch.encoding.features import Category, Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
+from derand_torch.export.mlflow_model import save_mlflow_model
 from derand_torch.fitting.calibration import calibrate
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
-from derand_torch.saving.mlflow_model import save_mlflow_model
 from derand_torch.saving.model import Model
 from derand_torch.saving.reasons import ordinary_values
 from derand_torch.solvers.rows import Rows
@@ -34,7 +34,7 @@ TRUE_WEIGHTS = torch.tensor([2.0, -1.0, 0.0, 1.5, 0.0, -1.5])
 
 @pytest.fixture(scope="module")
 def loans():
-    """The rows, their schema, and the true chance of each row's label."""
+    """The rows, their schema, and the true probability of each row's label."""
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(ROWS, 3)).round(3), columns=["income", "debt", "noise"])
     frame["region"] = random.choice(["east", "north", "west"], ROWS)

@@ -12,7 +12,7 @@ from helpers import fit
 from torch import nn
 
 import derand_torch as dr
-from derand_torch.saving.graphs import export_onnx, export_torch, onnx_graph
+from derand_torch.export.graphs import export_onnx, export_torch, onnx_graph
 from derand_torch.saving.model import Model
 
 NAMES = ["Threshold", "Hashing", "VarBin", "BestIterate", "Draw", "LSH", "Balanced", "Auto"]

@@ -7,7 +7,7 @@ import torch
 from helpers import fit
 
 import derand_torch as dr
-from derand_torch.fitting.evidence import best_ensemble
+from derand_torch.fitting.evaluation.results import best_ensemble
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
 from derand_torch.rates.compiled import CompiledProblem

@@ -20,8 +20,8 @@ from training.users import (
 )
 
 import derand_torch as dr
-from derand_torch.fitting import processes
-from derand_torch.fitting.descent import SOLVERS
+from derand_torch.fitting.networks import distributed
+from derand_torch.fitting.networks.descent import SOLVERS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import intercept
@@ -65,7 +65,7 @@ def test_a_step_makes_no_cpu_tensor_and_reads_no_value(task, name, own_loss):
 
     def step():
         problem(scores, y, group, loss=scores.sum() if own_loss else None).backward()
-        solver.step(processes.total)
+        solver.step(distributed.total)
 
     step()  # the first one moves the look-up tables
     with Devices() as devices:

@@ -1,4 +1,4 @@
-"""The deterministic models in the user's Trainer, and the doors that are open to their own code."""
+"""The deterministic models in the user's Trainer, and the entry points that are open to their own code."""
 
 import csv
 import warnings

@@ -12,7 +12,7 @@ from torch import nn
 from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, loader, mlp, train
 
 import derand_torch as dr
-from derand_torch.fitting import candidates
+from derand_torch.fitting.networks import snapshots
 
 SOLVERS = pytest.mark.parametrize("solver", ["lp", "proxy"])
 
@@ -144,13 +144,13 @@ def test_snapshots_are_bounded():
 
 
 def test_only_the_networks_that_the_mixture_needs_are_counted_again(monkeypatch):
-    counted, count_members = [], candidates.count_members
+    counted, count_members = [], snapshots.count_members
 
     def counting(members, *args):
         counted.append(len(members.bank.networks))
         return count_members(members, *args)
 
-    monkeypatch.setattr(candidates, "count_members", counting)
+    monkeypatch.setattr(snapshots, "count_members", counting)
     lagrangian, _ = train(Scorer(mlp()), lagrangian=dr.Lagrangian(every=2))
     assert 0 < sum(counted) <= 5 < 24 <= len(lagrangian.ensemble.pool.members.bank.networks)
     assert_fair_and_useful(lagrangian)

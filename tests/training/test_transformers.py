@@ -16,9 +16,9 @@ from training.users import GROUP, Net, Scorer, X, Y, chance, loader, train
 from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
 
 import derand_torch as dr
-from derand_torch.fitting import network, rescoring
+from derand_torch.export.graphs import onnx_graph
+from derand_torch.fitting.networks import network, rescoring
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.saving.graphs import onnx_graph
 
 ROWS = 160
 PAD = 1  # as RoBERTa's, so that padding is not zeros by luck

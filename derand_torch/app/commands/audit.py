@@ -13,8 +13,8 @@ from derand_torch.errors import DerandError
 from derand_torch.progress import stage
 
 if TYPE_CHECKING:
-    from derand_torch.app.auditing import Audited
-    from derand_torch.app.periods import Periods
+    from derand_torch.app.audit.audited import Audited
+    from derand_torch.app.audit.periods import Periods
     from derand_torch.guarantees.statement import Statement
     from derand_torch.guarantees.subgroups import Search
 
@@ -79,7 +79,7 @@ def _prior(text: str) -> tuple[str, float]:
 
 def run(arguments: argparse.Namespace) -> int:
     with stage("Loading libraries"):
-        from derand_torch.app.auditing import Audited
+        from derand_torch.app.audit.audited import Audited
         from derand_torch.saving.save_load import load
 
     out = Path(arguments.out).expanduser() if arguments.out else None
@@ -158,7 +158,7 @@ def _write(out: Path, statement: "Statement", found: "Search | None", periods: "
     write_table([rates[["name", "value", "low", "high", "rows"]]], out / "rates.csv")
     table, image = (out / name for name in _OF_PERIODS)
     if periods:
-        from derand_torch.app.periods_plot import plot
+        from derand_torch.app.audit.periods_plot import plot
 
         write_table([periods.table()], table)
         with staged(image, overwrite=True) as scratch:

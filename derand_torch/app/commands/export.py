@@ -22,8 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise DerandError("Say what to write: --onnx FILE, --torch FILE, or both with different files.")
     with stage("Loading libraries"):
         from derand_torch.atomic import protect
+        from derand_torch.export.graphs import export_onnx, export_torch
         from derand_torch.saving.chunks import encoded_chunks
-        from derand_torch.saving.graphs import export_onnx, export_torch
         from derand_torch.saving.save_load import load
 
     model = load(arguments.model)

@@ -1,0 +1,1 @@
+"""Fits scikit-learn, LightGBM and XGBoost models, and converts them to our encodings and kernels."""

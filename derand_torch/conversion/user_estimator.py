@@ -1,0 +1,200 @@
+"""The user's scikit-learn classifier as the model of the label."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+from sklearn import config_context
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+
+from derand_torch.conversion.boosters import library_of
+from derand_torch.encoding.frames import as_frame, typed_feature
+from derand_torch.encoding.schema import Schema
+from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.rates.labels import Labels
+
+_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    """A fitted estimator.
+
+    Attributes:
+        classes: Its labels, in the order of our classes.
+        encoding: What it was fitted on, if not the user's rows themselves.
+        sharpness: Turns its scores into logits, if it has no probabilities.
+    """
+
+    estimator: Any
+    classes: list[Any]
+    encoding: Schema | None = None
+    sharpness: float = 1.0
+
+    def inputs(self, X: Any) -> Any:
+        if self.encoding is None:
+            return X
+        return self.encoding.feature_matrix(as_frame(X, self.encoding.inputs))[0]
+
+    def probabilities(self, X: Any) -> np.ndarray:
+        """`[rows, classes]`."""
+        return self.probabilities_of(self.scores(self.inputs(X)))
+
+    def scores(self, inputs: Any) -> np.ndarray:
+        """Its probabilities, or else its decision function, or else its decisions: `[rows, classes]`."""
+        estimator = self.estimator
+        if hasattr(estimator, "predict_proba"):
+            scores = estimator.predict_proba(inputs)
+        elif hasattr(estimator, "decision_function"):
+            scores = estimator.decision_function(inputs)
+        else:
+            scores = np.asarray(estimator.predict(inputs))[:, None] == np.asarray(estimator.classes_)
+        scores = np.array(scores, np.float64)
+        if scores.ndim == 1:
+            scores = np.column_stack([np.zeros_like(scores), scores])
+        if scores.shape[1] != len(self.classes) or not np.isfinite(scores).all():
+            raise DerandError(f"{name_of(estimator)} must give each row one finite score for each class.")
+        return scores[:, self.order]
+
+    def probabilities_of(self, scores: np.ndarray) -> np.ndarray:
+        return (
+            scores if hasattr(self.estimator, "predict_proba") else softmax(self.sharpness * scores, axis=1)
+        )
+
+    def calibrated(self, scores: np.ndarray, labels: Labels) -> "OwnModel":
+        """With the sharpness under which these scores make the labels likeliest."""
+        if hasattr(self.estimator, "predict_proba"):
+            return self
+        weight = None if labels.weight is None else labels.weight.numpy()
+        unit = float(scores.std(1).mean()) or 1.0
+
+        def loss(sharpness: float) -> float:
+            likelihoods = log_softmax(sharpness / unit * scores, axis=1)
+            return -np.average(likelihoods[np.arange(len(scores)), labels.y.numpy()], weights=weight)
+
+        return replace(self, sharpness=float(minimize_scalar(loss, bounds=(1e-3, 20)).x) / unit)
+
+    @property
+    def order(self) -> list[int]:
+        """The estimator's own place for each of our classes."""
+        return [list(self.estimator.classes_).index(label) for label in self.classes]
+
+
+def frozen(estimator: Any, classes: list[Any], X: Any, labels: Labels) -> tuple[OwnModel, np.ndarray]:
+    """The model, and its probabilities for these rows."""
+    model = OwnModel(estimator, classes)
+    scores = model.scores(X)
+    model = model.calibrated(scores, labels)
+    return model, model.probabilities_of(scores)
+
+
+def fitted(
+    estimator: Any, classes: list[Any], X: Any, labels: Labels, blank: Schema, seed: int
+) -> tuple[OwnModel, np.ndarray]:
+    """A copy fitted on all rows, and each row's probabilities by a copy that has not seen the row.
+
+    `blank` is a schema that lacks only its features.
+    """
+    _warn_if_fitted(estimator)
+    estimator = _seeded(estimator, seed)
+    if "xgboost" in library_of(_last_step(estimator)):  # it takes no other labels
+        classes = [sorted(classes).index(label) for label in classes]
+    y = np.array(classes)[labels.y.numpy()]
+    weights = _weight_argument(estimator, labels)
+
+    def fit(inputs: Any, rows: np.ndarray | slice = slice(None)) -> OwnModel:
+        own = {name: values[rows] for name, values in weights.items()}
+        some = inputs if isinstance(rows, slice) else _safe_indexing(inputs, rows)
+        with config_context(enable_metadata_routing=False):  # the weights are addressed to their step
+            return OwnModel(clone(estimator).fit(some, y[rows], **own), classes)
+
+    inputs = X.tocsr() if hasattr(X, "tocsr") else X
+    try:
+        model = fit(inputs)
+    except (ValueError, TypeError):  # no tag says whether an estimator takes text, dates or categories
+        if isinstance(estimator, Pipeline):
+            raise
+        frame = as_frame(X)
+        encoding = replace(blank, features=[typed_feature(column) for _, column in frame.items()])
+        inputs = encoding.feature_matrix(frame)[0]
+        model = replace(fit(inputs), encoding=encoding)
+
+    scores = model.scores(inputs)
+    fold = _folds(labels.y.numpy(), seed)
+    for each in np.unique(fold[fold >= 0]):
+        held_out = np.flatnonzero(fold == each)
+        scores[held_out] = fit(inputs, np.flatnonzero(fold != each)).scores(_safe_indexing(inputs, held_out))
+    model = model.calibrated(scores, labels)
+    return model, model.probabilities_of(scores)
+
+
+def steps_of(estimator: Any) -> tuple[list[Any], Any]:
+    """The transformers, and the classifier after them."""
+    if isinstance(estimator, FrozenEstimator):
+        return steps_of(estimator.estimator)
+    if hasattr(estimator, "best_estimator_"):
+        return steps_of(estimator.best_estimator_)
+    if not isinstance(estimator, Pipeline):
+        return [], estimator
+    later, last = steps_of(estimator[-1])
+    return [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")] + later, last
+
+
+def _last_step(estimator: Any) -> Any:
+    """Of an unfitted Pipeline, or of what a search wraps."""
+    if isinstance(estimator, Pipeline):
+        return _last_step(estimator[-1])
+    return _last_step(estimator.estimator) if hasattr(estimator, "refit") else estimator
+
+
+def name_of(estimator: Any) -> str:
+    return type(steps_of(estimator)[1]).__name__
+
+
+def _warn_if_fitted(estimator: Any) -> None:
+    try:
+        check_is_fitted(estimator)
+    except NotFittedError:
+        return
+    warnings.warn(
+        f"This {type(estimator).__name__} is fitted already, but a copy is fitted again. To use it as it is, "
+        "pass sklearn.frozen.FrozenEstimator(model).",
+        DerandWarning,
+        stacklevel=4,
+    )
+
+
+def _seeded(estimator: Any, seed: int) -> Any:
+    settings = estimator.get_params()
+    unset = [name for name in settings if name.split("__")[-1] == "random_state" and settings[name] is None]
+    return clone(estimator).set_params(**dict.fromkeys(unset, seed % 2**31))
+
+
+def _weight_argument(estimator: Any, labels: Labels) -> dict[str, np.ndarray]:
+    if labels.weight is None:
+        return {}
+    if not has_fit_parameter(_last_step(estimator), "sample_weight"):
+        message = f"{name_of(estimator)} takes no sample_weight, so the weights count in the rates alone."
+        warnings.warn(message, DerandWarning, stacklevel=4)
+        return {}
+    prefix = ""
+    while estimator is not _last_step(estimator):
+        is_pipeline = isinstance(estimator, Pipeline)
+        prefix += f"{estimator.steps[-1][0]}__" if is_pipeline else ""
+        estimator = estimator[-1] if is_pipeline else estimator.estimator
+    return {f"{prefix}sample_weight": labels.weight.numpy()}
+
+
+def _folds(y: np.ndarray, seed: int) -> np.ndarray:
+    """Each class is spread evenly. A class's only row is in none, since every fit needs every class."""
+    shuffled = np.random.default_rng(seed % 2**32).permutation(len(y))
+    order = shuffled[np.argsort(y[shuffled], kind="stable")]
+    return np.where(np.bincount(y)[y] > 1, np.argsort(order) % _FOLDS, -1)
