@@ -52,9 +52,7 @@ def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
     if model.encoding is not None:
         readings = encoded(model.encoding.features, frame)
     else:
-        names = list(getattr(model.estimator, "feature_names_in_", []))
-        is_named = names and set(names) <= set(frame.columns)
-        columns = frame.columns.get_indexer(names) if is_named else range(frame.shape[1])
+        columns = frame.columns.get_indexer(as_frame(model.inputs(frame)).columns)
         readings = [Reading(int(column)) for column in columns]
     inputs = model.inputs(X)
     for step in steps:

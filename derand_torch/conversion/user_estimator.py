@@ -9,16 +9,18 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from derand_torch.conversion.boosters import library_of
 from derand_torch.encoding.frames import as_frame, typed_feature
 from derand_torch.encoding.schema import Schema
-from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.rates.labels import Labels
 
 _FOLDS = 5
@@ -41,7 +43,7 @@ class OwnModel:
 
     def inputs(self, X: Any) -> Any:
         if self.encoding is None:
-            return X
+            return by_name(self.estimator, X)
         return self.encoding.feature_matrix(as_frame(X, self.encoding.inputs))[0]
 
     def probabilities(self, X: Any) -> np.ndarray:
@@ -91,7 +93,7 @@ class OwnModel:
 def frozen(estimator: Any, classes: list[Any], X: Any, labels: Labels) -> tuple[OwnModel, np.ndarray]:
     """The model, and its probabilities for these rows."""
     model = OwnModel(estimator, classes)
-    scores = model.scores(X)
+    scores = model.scores(model.inputs(X))
     model = model.calibrated(scores, labels)
     return model, model.probabilities_of(scores)
 
@@ -134,6 +136,48 @@ def fitted(
         scores[held_out] = fit(inputs, np.flatnonzero(fold != each)).scores(_safe_indexing(inputs, held_out))
     model = model.calibrated(scores, labels)
     return model, model.probabilities_of(scores)
+
+
+def by_name(estimator: Any, X: Any) -> Any:
+    """A frame's columns as a fitted estimator expects them, since some take any frame by position.
+
+    Rows without column names, and those for an estimator that was fitted without, stay as they are.
+    """
+    names = _fitted_names(estimator)
+    if not names or not hasattr(X, "columns") or names == list(X.columns):
+        return X
+    columns = {str(column): column for column in X.columns}
+    columns = {
+        name.replace(" ", "_"): column for name, column in columns.items()
+    } | columns  # as LightGBM does
+    absent = [name for name in names if name not in columns]
+    if absent and (_are_places(names) or _are_places(list(columns))):
+        return X
+    if absent and not isinstance(_first_step(estimator), ColumnTransformer | FunctionTransformer):
+        raise DerandError(
+            f"This {name_of(estimator)} was fitted on a column {absent[0]!r}, which X lacks. "
+            f"{nearest(absent[0], [name for name in columns if name not in names]) or 'Add it.'}"
+        )
+    return X[[columns[name] for name in names if name in columns]]
+
+
+def _fitted_names(estimator: Any) -> list[str]:
+    first = _first_step(estimator)
+    names = getattr(
+        first, "feature_names_in_", getattr(first, "feature_names_", None)
+    )  # the last is CatBoost's
+    return [] if names is None else list(map(str, names))
+
+
+def _are_places(names: list[str]) -> bool:
+    """Whether these are the names that a library makes up for an array's columns."""
+    return all(name.removeprefix("Column_") == str(place) for place, name in enumerate(names))
+
+
+def _first_step(estimator: Any) -> Any:
+    steps, last = steps_of(estimator)
+    first = steps[0] if steps else last
+    return first if first is estimator else _first_step(first)
 
 
 def steps_of(estimator: Any) -> tuple[list[Any], Any]:
