@@ -68,7 +68,7 @@ def derand(project, capsys):
 @pytest.fixture
 def no_plots(monkeypatch):
     """For a test of something else that runs many times. Drawing is a quarter of a small run."""
-    monkeypatch.setattr("derand_torch.app.report.plots.draw_all", lambda outcome: {})
+    monkeypatch.setattr("derand_torch.app.output.plots.draw_all", lambda outcome: {})
 
 
 def hear_ctrl_c():

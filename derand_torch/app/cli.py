@@ -18,6 +18,7 @@ from derand_torch import __version__
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.progress import stage, tell
 
+FLAGGED = 3  # the exit status under fail_on; 1 and 2 are mistakes in the files and in the flags
 COMMANDS = {
     "train": "train, derandomize and track a model; takes Hydra overrides",
     "predict": "decide on the rows of a file",

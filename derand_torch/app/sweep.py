@@ -1,13 +1,15 @@
 """How a sweep ends: its comparison, a link to its runs, and every job that went wrong."""
 
 import json
+import math
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from derand_torch.app.commands.audit import FLAGGED
-from derand_torch.app.report.dashboard import DEFAULT_PORT, HOST, save_sweep_page
-from derand_torch.app.tracking_uri import tracking_uri
+from derand_torch.app.cli import FLAGGED
+from derand_torch.app.tracking.dashboard import DEFAULT_PORT, HOST, save_sweep_page
+from derand_torch.app.tracking.store import tracking_uri
 
 
 @dataclass
@@ -57,10 +59,10 @@ def _label(receipt: Receipt, receipts: list[Receipt]) -> str:
 
 
 def _show_comparison(sweep: str) -> None:
-    from derand_torch.app.report import comparison, tracked
-    from derand_torch.app.tracking import connect, reaching
+    from derand_torch.app.tracking import comparison
+    from derand_torch.app.tracking.store import connect, reaching
 
-    runs = tracked.Store(None).finished(sweep)
+    runs = comparison.Store(None).finished(sweep)
     groups = comparison.Groups(runs, "test")
     print(groups.tables(sweep))
     if tracking_uri().startswith(("http:", "https:")):
@@ -72,3 +74,37 @@ def _show_comparison(sweep: str) -> None:
     for experiment in sorted({run.info.experiment_id for run in runs}):
         with reaching("The sweep's runs are finished, and `derand compare` shows them."):
             print(address + save_sweep_page(connect(), experiment, sweep, groups.settings), flush=True)
+
+
+if TYPE_CHECKING:
+    from derand_torch.app.run.outcome import Outcome
+
+PENALTY = 10  # a violation of 0.001 costs as much as 0.01 of the objective
+
+
+def figure_of(outcome: "Outcome") -> float:
+    """The shipped model's objective on the validation rows, plus the penalty. Lower is better."""
+    if "val" not in outcome.rows:
+        return math.inf
+    figures = outcome.figures(outcome.chosen, "val")
+    objective = -figures.objective if outcome.compiled.problem.maximize else figures.objective
+    figure = objective + (PENALTY * figures.violation if figures.violation > 0 else 0)
+    return math.inf if math.isnan(figure) else figure
+
+
+def leave_trial(folder: Path, number: int, figure: float, overrides: list[str]) -> None:
+    """Launchers run jobs in other processes, so it comes back as a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{number}.trial").write_text(json.dumps([figure, number, overrides]), encoding="utf-8")
+
+
+def best_trial(folder: Path) -> str | None:
+    trials = [json.loads(file.read_bytes()) for file in folder.glob("*.trial")]
+    if not trials or math.isinf(min(trials)[0]):
+        return None
+    figure, number, overrides = min(trials)
+    own = [each.lstrip("+") for each in overrides if not all(each in others for _, _, others in trials)]
+    return (
+        f"Best of {len(trials)} trials: job {number}, {' '.join(own)}. Its objective on the validation rows "
+        f"(negated if maximised) plus {PENALTY} times its violation is {figure:.4f}."
+    )

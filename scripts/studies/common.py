@@ -28,7 +28,7 @@ from derand_torch.solvers.rows import Rows
 from derand_torch.training.loader import TensorBatches
 
 if TYPE_CHECKING:
-    from derand_torch.app.setup import Setup
+    from derand_torch.app.run.setup import Setup
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
@@ -63,8 +63,8 @@ def setup_of(*overrides: str) -> "Setup":
     from hydra import compose, initialize_config_dir
     from omegaconf import OmegaConf
 
-    from derand_torch.app.settings import CONF
-    from derand_torch.app.setup import Setup
+    from derand_torch.app.run.setup import Setup
+    from derand_torch.app.settings.config import CONF
 
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config: Any = OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
@@ -73,7 +73,7 @@ def setup_of(*overrides: str) -> "Setup":
 
 def fit_boosted(setup: "Setup", *strategies: Any, **settings: Any) -> tuple[Any, Any]:
     """The two callbacks, after fitting `model=boosted` as the application does."""
-    from derand_torch.app.modules import build_module
+    from derand_torch.app.run.modules import build_module
 
     lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
     train, runner = setup.dataset.splits["train"], trainer(lagrangian, post, max_epochs=1)

@@ -7,7 +7,7 @@ import numpy as np
 from common import fit, fit_boosted, setup_of, show
 
 import derand_torch as dr
-from derand_torch.app.setup import Setup
+from derand_torch.app.run.setup import Setup
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.solvers.rows import count_model
 from derand_torch.strategies.base import single

@@ -11,7 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from derand_torch.app.setup import Setup
+from derand_torch.app.run.setup import Setup
 from derand_torch.fitting.networks.descent import SOLVERS
 from derand_torch.rates.surrogates import EDGE_WIDTH
 from derand_torch.solvers.proxy import ProxyLagrangian

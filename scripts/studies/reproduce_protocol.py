@@ -7,8 +7,8 @@ import pandas as pd
 from common import setup_of
 from reproduce_grid import Training, train_grid
 
-from derand_torch.app.settings import build_strategies
-from derand_torch.app.setup import Setup
+from derand_torch.app.run.setup import Setup
+from derand_torch.app.settings.config import build_strategies
 from derand_torch.errors import DerandWarning
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.evaluation.results import best_ensemble

@@ -11,8 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from derand_torch.app.report import tracked
-from derand_torch.app.report.dashboard import EXPERIMENT_TAGS
+from derand_torch.app.tracking.dashboard import EXPERIMENT_TAGS
 
 
 @pytest.fixture
@@ -77,7 +76,7 @@ def test_the_latest_sweep_is_the_default(record, compare):
 
 
 def test_runs_are_grouped_by_the_settings_that_differ(record, compare, monkeypatch):
-    monkeypatch.setattr(tracked, "_PAGE", 2)
+    monkeypatch.setattr("derand_torch.app.tracking.comparison._PAGE", 2)
     record(0.9, **{"strategy.clusters": 16})  # repeated below
     for objective, clusters, seed in [(0.1, 16, 0), (0.3, 16, 1), (0.5, 128, 0)]:
         record(objective, seed=seed, out=f"run{objective}", **{"strategy.clusters": clusters})

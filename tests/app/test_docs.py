@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import BLOCK, run_examples
 
-from derand_torch.app.overrides import config_keys
+from derand_torch.app.settings.overrides import config_keys
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from derand_torch.app.overrides import rewrite
-from derand_torch.app.quoting import parse, quoted, with_plain_keys
-from derand_torch.app.run_files import config_text
-from derand_torch.app.settings import CONF
+from derand_torch.app.output.files import config_text
+from derand_torch.app.settings.config import CONF
+from derand_torch.app.settings.overrides import rewrite
+from derand_torch.app.settings.quoting import parse, quoted, with_plain_keys
 from derand_torch.errors import DerandError
 
 

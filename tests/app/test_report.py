@@ -12,8 +12,8 @@ from matplotlib.text import Text
 from PIL import Image
 
 import derand_torch as dr
-from derand_torch.app.report.canvas import panels, png, style
-from derand_torch.app.settings import options
+from derand_torch.app.output.canvas import panels, png, style
+from derand_torch.app.settings.config import options
 
 FEATURE = "<img src=x onerror=document.title=1>"
 TARGET = "$\\nosuchcommand{x}$"

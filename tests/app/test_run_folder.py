@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from derand_torch.app import run as app_run
-from derand_torch.app import run_folder
-from derand_torch.app.report import plots
-from derand_torch.app.run_files import config_text, planned_files
-from derand_torch.app.swap import files_in
+from derand_torch.app import job
+from derand_torch.app.output import folder, plots
+from derand_torch.app.output.files import config_text, planned_files
+from derand_torch.app.output.folder import files_in
 from derand_torch.atomic import staged
 from derand_torch.errors import DerandError
 
@@ -51,9 +50,9 @@ def a_run(name):
 
 def put(name, overwrite=False, out=Path("out")):
     """What a command does with its folder, around training."""
-    run_folder.check(out, planned_files([name]), name, overwrite)
-    run_folder.publish(make(f"made-{name}", a_run(name)), out, overwrite)
-    run_folder.mark_finished(out)
+    folder.check(out, planned_files([name]), name, overwrite)
+    folder.publish(make(f"made-{name}", a_run(name)), out, overwrite)
+    folder.mark_finished(out)
 
 
 def in_a_child(work):
@@ -129,7 +128,7 @@ def test_a_folder_survives_a_stop_at_each_write(kill, holds):
         put("old")
 
     def check():
-        run_folder.check(Path("out"), [], "", overwrite=True)
+        folder.check(Path("out"), [], "", overwrite=True)
 
     assert check_each_write(lambda: put("new", overwrite), check, a_run("new"), kill) > 10
 
@@ -139,7 +138,7 @@ def test_a_real_run_survives_a_failure_at_each_write_of_its_own_files(derand, ta
     """These writes come before `out` is touched. The test above takes over from there."""
     calls = []
     with monkeypatch.context() as patch:
-        patch.setattr(app_run, "deliver", lambda *arguments: calls.append(arguments))
+        patch.setattr(job, "deliver", lambda *arguments: calls.append(arguments))
         assert (
             derand("train", *table, "strategy=draw", "trainer.max_steps=10", "out=out", "overwrite=true")[0]
             == 0
@@ -151,16 +150,14 @@ def test_a_real_run_survives_a_failure_at_each_write_of_its_own_files(derand, ta
     drawn = plots.draw_all(outcome)
     monkeypatch.setattr(plots, "draw_all", lambda _: drawn)
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "publish", lambda *_: os._exit(UNTOUCHED))
+        patch.setattr(folder, "publish", lambda *_: os._exit(UNTOUCHED))
         for position in itertools.count():
-            endings = {
-                stopped_at(position, kill, lambda: app_run.deliver(*calls[0])) for kill in (True, False)
-            }
+            endings = {stopped_at(position, kill, lambda: job.deliver(*calls[0])) for kill in (True, False)}
             assert contents() == before and endings <= {KILLED, FAILED, UNTOUCHED}
             if KILLED not in endings:
                 break
     assert position > 15
-    app_run.deliver(*calls[0])
+    job.deliver(*calls[0])
     assert contents()["config.yaml"].decode() == config_text(outcome.config)
     assert not list(Path("outputs").glob(".partial-*"))
 
@@ -232,7 +229,7 @@ def test_a_read_only_folder_is_refused_before_training(locked, out):
     make("out", MINE)
     Path(locked).chmod(0o555)
     with pytest.raises(DerandError, match=f"{locked} is read-only"):
-        run_folder.check(Path(out), planned_files(["new"]), "", overwrite=False)
+        folder.check(Path(out), planned_files(["new"]), "", overwrite=False)
     Path(locked).chmod(0o755)
     put("new", out=Path(out))
     assert contents(out).items() >= a_run("new").items()
@@ -246,7 +243,7 @@ def test_another_users_folder_is_refused_before_training(tmp_path):
     def as_nobody():
         os.setuid(65534)
         with pytest.raises(DerandError, match="out is read-only"):
-            run_folder.check(Path("out"), planned_files(["new"]), "", overwrite=False)
+            folder.check(Path("out"), planned_files(["new"]), "", overwrite=False)
         return 0
 
     assert in_a_child(as_nobody) == 0

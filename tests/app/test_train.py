@@ -12,11 +12,10 @@ from fairlearn.metrics import equalized_odds_difference
 from mlflow import MlflowClient
 
 from derand_torch.app.cli import main
-from derand_torch.app.ownership import own_files
-from derand_torch.app.run_files import planned_files
-from derand_torch.app.settings import options
-from derand_torch.app.swap import files_in
-from derand_torch.app.tracking_uri import tracking_uri
+from derand_torch.app.output.files import planned_files
+from derand_torch.app.output.folder import files_in, own_files
+from derand_torch.app.settings.config import options
+from derand_torch.app.tracking.store import tracking_uri
 
 QUICK = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]
 

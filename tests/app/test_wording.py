@@ -1,8 +1,8 @@
 import pytest
 
 import derand_torch as dr
+from derand_torch.app.output.wording import Words
 from derand_torch.app.tasks import Task
-from derand_torch.app.wording import Words
 from derand_torch.encoding.attributes import Attribute
 from derand_torch.encoding.derived import Derived
 from derand_torch.encoding.schema import Schema

@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import derand_torch as dr
 from derand_torch.app.cli import COMMANDS
-from derand_torch.app.overrides import GROUPS, config_keys
-from derand_torch.app.settings import options
+from derand_torch.app.settings.config import options
+from derand_torch.app.settings.overrides import GROUPS, config_keys
 from derand_torch.estimators.stable import StableModel
 from derand_torch.guarantees.statement import Statement
 from derand_torch.kernels.deterministic import Deterministic

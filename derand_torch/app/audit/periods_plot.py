@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from derand_torch.app.audit.periods import Periods
-from derand_torch.app.report.canvas import BLUE, DPI, GREY, ORANGE, png, short, style
+from derand_torch.app.output.canvas import BLUE, DPI, GREY, ORANGE, png, short, style
 from derand_torch.guarantees.verdicts import Check, Interval
 
 _MOST_PANELS = 6

@@ -8,6 +8,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from derand_torch.app.cli import FLAGGED
 from derand_torch.app.commands.reading import add_read_flags, read_options
 from derand_torch.errors import DerandError
 from derand_torch.progress import stage
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from derand_torch.guarantees.statement import Statement
     from derand_torch.guarantees.subgroups import Search
 
-FLAGGED = 3  # the exit status under --fail-on; 1 and 2 are mistakes in the files and in the flags
 _CERTIFICATE = "certificate.json"
 _FINDINGS = "findings.csv"
 _FILES = (_CERTIFICATE, "rates.csv", _FINDINGS)

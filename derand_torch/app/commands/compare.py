@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from derand_torch.app.tracking_uri import database
+from derand_torch.app.tracking.store import database
 from derand_torch.errors import DerandError
 
 
@@ -35,12 +35,12 @@ def run(arguments: argparse.Namespace) -> None:
     if wrong := [each for each in arguments.where if "=" not in each]:
         raise DerandError(f"--where takes KEY=VALUE, such as dataset=adult, not {wrong[0]!r}.")
     require_store()
-    from derand_torch.app.report import comparison, tracked
+    from derand_torch.app.tracking import comparison
     from derand_torch.tables.writing import write_table
 
-    store = tracked.Store(arguments.experiment)
+    store = comparison.Store(arguments.experiment)
     sweep = None if arguments.all else arguments.sweep or store.latest_sweep()
-    runs = tracked.matching(store.finished(sweep), dict(each.split("=", 1) for each in arguments.where))
+    runs = comparison.matching(store.finished(sweep), dict(each.split("=", 1) for each in arguments.where))
     groups = comparison.Groups(runs, arguments.split)
     print(groups.tables(sweep), end="\n\n")
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -19,17 +19,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from derand_torch.app import sweep, tuning
-from derand_torch.app.cli import Terminated, collect_less_garbage
-from derand_torch.app.commands.audit import FLAGGED
-from derand_torch.app.overrides import rewrite
-from derand_torch.app.quoting import with_plain_keys
-from derand_torch.app.settings import CONF, OUTPUTS, options
+from derand_torch.app import sweep
+from derand_torch.app.cli import FLAGGED, Terminated, collect_less_garbage
+from derand_torch.app.settings.config import CONF, OUTPUTS, options
+from derand_torch.app.settings.overrides import rewrite
+from derand_torch.app.settings.quoting import with_plain_keys
 from derand_torch.errors import DerandError
 from derand_torch.progress import stage
 
 if TYPE_CHECKING:
-    from derand_torch.app.run import Ending
+    from derand_torch.app.job import Ending
 
 _EXPLAINED = (DerandError, OSError, HydraException, OmegaConfBaseException)
 
@@ -49,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(task)()
         code = sweep.conclude(receipts)
-        if best := tuning.best_trial(receipts):
+        if best := sweep.best_trial(receipts):
             print(f"\n{best}")
         return code
     except (HydraException, OmegaConfBaseException) as error:
@@ -71,7 +70,7 @@ def job(composed: DictConfig, command: list[str], receipts: Path) -> float:
         figure = _run_for(receipt, composed, is_tuning)
         receipt.leave_in(receipts)
         if is_tuning:
-            tuning.leave_trial(receipts, receipt.number, figure, overrides)
+            sweep.leave_trial(receipts, receipt.number, figure, overrides)
         return figure
     # Hydra would print more above any exception but SystemExit.
     try:
@@ -107,7 +106,7 @@ def _run(
     with stage("Loading libraries"):
         from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-        from derand_torch.app.run import Place, run_once
+        from derand_torch.app.job import Place, run_once
 
     for name in ("lightning.pytorch", "lightning.fabric", "mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)

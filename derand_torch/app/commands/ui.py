@@ -12,8 +12,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 from derand_torch.app.commands.compare import require_store
-from derand_torch.app.report.dashboard import DEFAULT_PORT, HOST, VIEW_TAG, results_page
-from derand_torch.app.tracking_uri import STORE, tracking_uri
+from derand_torch.app.tracking.dashboard import DEFAULT_PORT, HOST, VIEW_TAG, results_page
+from derand_torch.app.tracking.store import STORE, tracking_uri
 from derand_torch.errors import DerandError
 
 _SECONDS_TO_STOP = 10

@@ -8,17 +8,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from derand_torch.app import run_folder
-from derand_torch.app.console import say, show_dataset, show_outcome
-from derand_torch.app.outcome import Outcome, outcome_of
-from derand_torch.app.own import find_in_working_folder, has_own
-from derand_torch.app.run_files import config_text, planned_files, write_files
-from derand_torch.app.settings import OUTPUTS, Config, build_strategies, leads
-from derand_torch.app.setup import Setup
-from derand_torch.app.tracking import Run
-from derand_torch.app.tracking_uri import tracking_uri
-from derand_torch.app.training import Fitted, fit
-from derand_torch.app.tuning import figure_of
+from derand_torch.app.output import folder
+from derand_torch.app.output.console import say, show_dataset, show_outcome
+from derand_torch.app.output.files import config_text, planned_files, write_files
+from derand_torch.app.run.outcome import Outcome, outcome_of
+from derand_torch.app.run.setup import Setup
+from derand_torch.app.run.training import Fitted, fit
+from derand_torch.app.settings.config import (
+    OUTPUTS,
+    Config,
+    build_strategies,
+    find_in_working_folder,
+    has_own,
+    leads,
+)
+from derand_torch.app.sweep import figure_of
+from derand_torch.app.tracking.recording import Run
+from derand_torch.app.tracking.store import tracking_uri
 from derand_torch.atomic import scratch_in
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.strategies.base import check_name
@@ -59,7 +65,7 @@ def run_once(config: Config, place: Place) -> Ending:
     if out is not None and place.sweep:
         out /= f"{place.number}-{strategy}-seed{config['seed']}"
     if out is not None and leads():
-        run_folder.check(out, planned_files(strategies), config_text(config), config["overwrite"])
+        folder.check(out, planned_files(strategies), config_text(config), config["overwrite"])
     with _collecting_warnings() as notes:
         setup = Setup.of(config)
         if place.is_tuning and "val" not in setup.rows:
@@ -94,13 +100,13 @@ def deliver(outcome: Outcome, fitted: Fitted, out: Path | None, run: Run) -> Non
         with scratch_in(OUTPUTS) as files:
             write_files(files, outcome, fitted.problem)
             if out is None:
-                out = run_folder.publish_as_new(files, outcome.name)
+                out = folder.publish_as_new(files, outcome.name)
             else:
-                run_folder.publish(files, out, outcome.config["overwrite"])
+                folder.publish(files, out, outcome.config["overwrite"])
             show_outcome(outcome, out)
             tags = {f"searched.{key}": str(value) for key, value in fitted.searched.items()}
             run.finish(outcome, files, out, tags)
-        run_folder.mark_finished(out)
+        folder.mark_finished(out)
     except BrokenPipeError:
         raise  # the output's reader has left, which is no fault of the disk
     except OSError as error:

@@ -10,6 +10,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -17,14 +18,16 @@ from typing import Any
 
 import lightning as L
 from filelock import FileLock
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import CheckpointIO
 
-from derand_torch.app.settings import OUTPUTS, leads
-from derand_torch.app.setup import Setup
+from derand_torch.app.run.setup import Setup
+from derand_torch.app.settings.config import OUTPUTS, PACKAGE, leads
+from derand_torch.arguments import checked
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.saving import folder
 
 _TRAINING_SETTINGS = ("seed", "model", "batch_size", "trainer")
-_TRAINING_CODE = ("kernels", "rates", "solvers", "fitting", "training", "app")
 
 
 class Entry(L.Callback):
@@ -83,10 +86,35 @@ def _is_whole(checkpoint: Path) -> bool:
 
 @cache
 def _code() -> list[str]:
-    """Another version of the training code or of its libraries may train another model."""
-    package = Path(__file__).parent.parent
+    """Another version of this package or of its libraries may train another model."""
     digest = hashlib.sha256()
-    for name in _TRAINING_CODE:
-        for path in sorted((package / name).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted(PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
     return [digest.hexdigest(), *map(version, ("torch", "lightning", "scipy"))]
+
+
+class StoredCheckpoints(CheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        folder.write(Path(path), checkpoint, overwrite=True)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        return folder.read(Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class _Latest(ModelCheckpoint):
+    """Keeps no state, which would put this machine's paths into the checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+def checkpointing(path: Path, seconds: float) -> tuple[ModelCheckpoint, CheckpointIO]:
+    """The callback and the plugin that keep one checkpoint, at `path`, which must end in .ckpt."""
+    interval = timedelta(seconds=checked("checkpoint_seconds", seconds))
+    saver = _Latest(path.parent, path.stem, train_time_interval=interval, enable_version_counter=False)
+    return saver, StoredCheckpoints()

@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 from torch import Tensor
 
-from derand_torch.app.setup import Setup
-from derand_torch.app.training import Fitted
+from derand_torch.app.run.setup import Setup
+from derand_torch.app.run.training import Fitted
 from derand_torch.fitting.evaluation.results import frontier, measure
 from derand_torch.guarantees.certificate import Certificate, Data
 from derand_torch.guarantees.provenance import training_marks

@@ -1,16 +1,18 @@
 """The Lightning module that a config's `model` describes."""
 
 import lightning as L
+from torch import nn
 
-from derand_torch.app.own_module import own_module
-from derand_torch.app.setup import Setup
+from derand_torch.app.run.setup import Setup
+from derand_torch.app.settings.config import call_own
 from derand_torch.encoding.features import Scalar
 from derand_torch.encoding.schema import one_hot_runs
 from derand_torch.errors import DerandError, nearest
 from derand_torch.fitting.boosted.probabilities import ScorerRecipe
 from derand_torch.kernels.heads import ScoreColumn
 from derand_torch.rates.problem import Problem
-from derand_torch.training.modules import MLP, Linear
+from derand_torch.training.modules import MLP, Linear, Scorer
+from derand_torch.training.recording import find_problem
 from derand_torch.training.searching import Boosted, Thresholds
 
 _NETWORKS = {"linear": Linear, "mlp": MLP}
@@ -71,3 +73,21 @@ def _score_feature(setup: Setup) -> int:
         f"model={model['name']} needs model.score=COLUMN, a feature of numbers, not {model['score']!r}. "
         f"{nearest(model['score'], numbers)}"
     )
+
+
+def own_module(setup: Setup, problem: Problem) -> L.LightningModule:
+    """A Lightning module is trained as it says, and a plain network as `model=mlp` is."""
+    model = setup.config["model"]
+    x = setup.dataset.splits["train"].x
+    outputs = setup.compiled.output.width
+    module = call_own(setup.config, "model", problem=problem, x=x, features=x.shape[1], outputs=outputs)
+    if isinstance(module, L.LightningModule):
+        if find_problem(module) is not problem:
+            raise DerandError(
+                f"{model['_target_']} must take the task's `problem` as an argument, and use it."
+            )
+        return module
+    if not isinstance(module, nn.Module):
+        raise DerandError(f"model._target_ must give a torch module, not a {type(module).__name__}.")
+    l2 = 10 / len(x) if model.get("l2") is None else model["l2"]
+    return Scorer(module, problem, model.get("lr", 0.01), l2, model.get("agile", True))

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from omegaconf import OmegaConf
 
-from derand_torch.app.outcome import Outcome
-from derand_torch.app.report import PLOTS, write_report
-from derand_torch.app.settings import Config
+from derand_torch.app.output.report import PLOTS, write_report
+from derand_torch.app.run.outcome import Outcome
+from derand_torch.app.settings.config import Config
 from derand_torch.fitting.calibration import calibrate
 from derand_torch.progress import counted, stage
 from derand_torch.rates.problem import Problem

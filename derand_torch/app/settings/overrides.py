@@ -9,8 +9,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from derand_torch.app.quoting import key_for, parse, quoted
-from derand_torch.app.settings import CONF, options
+from derand_torch.app.settings.config import CONF, options
+from derand_torch.app.settings.quoting import key_for, parse, quoted
 from derand_torch.errors import DerandError, nearest
 
 GROUPS = ("dataset", "task", "model", "solver", "strategy", "experiment")

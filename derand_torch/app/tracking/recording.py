@@ -5,48 +5,22 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from filelock import FileLock
-from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
-from sqlalchemy.exc import SQLAlchemyError
 
-from derand_torch.app.report.dashboard import EXPERIMENT_TAGS
-from derand_torch.app.tracking_uri import STORE, database, tracking_uri
+from derand_torch.app.run.outcome import Outcome
+from derand_torch.app.tracking.dashboard import EXPERIMENT_TAGS
+from derand_torch.app.tracking.store import STORE, connect, reaching
 from derand_torch.errors import DerandError
+from derand_torch.export.mlflow_model import log_mlflow_model
 from derand_torch.progress import stage
-
-if TYPE_CHECKING:
-    from derand_torch.app.outcome import Outcome
+from derand_torch.saving.networks import needs_own_code
 
 _LONGEST_TEXT = 5000  # MLflow refuses longer params and tags
-
-
-@contextmanager
-def reaching(consequence: str) -> Iterator[None]:
-    """Turn a failure of the store into one line."""
-    try:
-        yield
-    except (MlflowException, SQLAlchemyError, OSError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise DerandError(
-            f"The MLflow store at {tracking_uri(shown=True)} failed ({cause}). {consequence}"
-        ) from error
-
-
-@stage("Opening MLflow")
-def connect() -> MlflowClient:
-    # By default MLflow waits minutes for a dead server.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-    if (file := database()) is None:
-        return MlflowClient(tracking_uri())
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{file}.lock"):  # two processes that create the database at once both crash
-        return MlflowClient(tracking_uri())
 
 
 class Run:
@@ -71,11 +45,8 @@ class Run:
                 self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
 
     @stage("Tracking in MLflow")
-    def finish(self, outcome: "Outcome", files: Path, out: Path, tags: dict[str, str]) -> None:
+    def finish(self, outcome: Outcome, files: Path, out: Path, tags: dict[str, str]) -> None:
         """Log the figures and `files`, a folder with nothing but the run's own. `out` may hold more."""
-        from derand_torch.export.mlflow_model import log_mlflow_model  # reading runs back needs no torch
-        from derand_torch.saving.networks import needs_own_code
-
         with reaching(f"The models and results are safe in {out}."):
             self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out) | tags)
             data = outcome.dataset
@@ -129,7 +100,7 @@ def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield (prefix[:-1] if key == "name" else prefix + key), value
 
 
-def _metrics(outcome: "Outcome") -> Iterator[tuple[str, float, int]]:
+def _metrics(outcome: Outcome) -> Iterator[tuple[str, float, int]]:
     for point in outcome.history:
         yield from ((name, value, int(point["step"])) for name, value in point.items() if name != "step")
     for method in outcome.results["method"].unique():
@@ -138,13 +109,13 @@ def _metrics(outcome: "Outcome") -> Iterator[tuple[str, float, int]]:
     yield "members", len(outcome.ensemble.weights), 0
 
 
-def _figures(outcome: "Outcome", method: str, prefix: str = "") -> Iterator[tuple[str, float, int]]:
+def _figures(outcome: Outcome, method: str, prefix: str = "") -> Iterator[tuple[str, float, int]]:
     by_split = outcome.results.set_index(["method", "split"]).loc[method]
     for split, row in by_split.iterrows():
         yield from ((f"{prefix}{split}/{name}", value, 0) for name, value in row.items())
 
 
-def _tags(outcome: "Outcome", out: Path) -> dict[str, str]:
+def _tags(outcome: Outcome, out: Path) -> dict[str, str]:
     tags = {"out": str(out), "objective": f"{outcome.objective_name} ({outcome.direction})"}
     for method in ("stochastic", *outcome.models):
         prefix = "" if method == outcome.chosen else f"{method}/"
@@ -159,5 +130,5 @@ def _tags(outcome: "Outcome", out: Path) -> dict[str, str]:
     return tags
 
 
-def _profile(outcome: "Outcome") -> str:
+def _profile(outcome: Outcome) -> str:
     return json.dumps({"num_rows": sum(map(len, outcome.rows.values()))})

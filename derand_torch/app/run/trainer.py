@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from derand_torch.app.cache import Entry
-from derand_torch.app.checkpoints import checkpointing
-from derand_torch.app.setup import Setup
-from derand_torch.app.steps import ShownSteps
+from derand_torch.app.run.cache import Entry, checkpointing
+from derand_torch.app.run.setup import Setup
 from derand_torch.arguments import optional
 from derand_torch.encoding.prepare import Split
 from derand_torch.errors import DerandError
+from derand_torch.progress import stage, tell
 from derand_torch.training.lagrangian import Lagrangian
 from derand_torch.training.loader import TensorBatches
 from derand_torch.training.searching import Searching
@@ -88,3 +88,29 @@ def _trainer(settings: dict[str, Any], steps: int, callbacks: list[L.Callback], 
 def _batch(split: Split) -> tuple[Any, ...]:
     weight = {} if split.weight is None else {"sample_weight": split.weight}
     return split.x, split.y, split.attributes | weight, *([] if split.key is None else [split.key])
+
+
+class ShownSteps(L.Callback):
+    """One line remains afterwards, so that a log tells a training from a cached result."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._stage = ExitStack()
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.is_global_zero and trainer.global_step:
+            print(f"Resuming from the checkpoint at step {trainer.global_step}.", flush=True)
+        self._step = trainer.global_step
+        self._advance = self._stage.enter_context(stage(self._title, trainer.max_steps - self._step))
+
+    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
+        self._advance(trainer.global_step - self._step)
+        self._step = trainer.global_step
+
+    def on_train_end(self, trainer: L.Trainer, *args: Any) -> None:
+        self._stage.close()
+        if trainer.is_global_zero:
+            tell(f"{self._title}: {trainer.global_step:,} of {trainer.max_steps:,} steps")
+
+    def on_exception(self, trainer: L.Trainer, *args: Any) -> None:
+        self._stage.close()

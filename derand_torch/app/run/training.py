@@ -10,10 +10,10 @@ from itertools import product
 import torch
 import torch.distributed as dist
 
-from derand_torch.app.cache import Entry
-from derand_torch.app.modules import build_module
-from derand_torch.app.setup import Setup
-from derand_torch.app.trainer import fit_module
+from derand_torch.app.run.cache import Entry
+from derand_torch.app.run.modules import build_module
+from derand_torch.app.run.setup import Setup
+from derand_torch.app.run.trainer import fit_module
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.evaluation import baseline
 from derand_torch.fitting.evaluation.results import best_ensemble

@@ -1,19 +1,23 @@
 """What a run prints. Users' text is never read as markup."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from derand_torch.app.advice import advice_on_a_miss, aims_to_meet
-from derand_torch.app.verdict import cost, headline, proven_violation, standings
-from derand_torch.app.wording import figure, number, signed
+from derand_torch.app.output.verdict import (
+    advice_on_a_miss,
+    aims_to_meet,
+    cost,
+    headline,
+    proven_violation,
+    standings,
+)
+from derand_torch.app.output.wording import figure, number, signed
+from derand_torch.app.run.outcome import Outcome
 from derand_torch.encoding.prepare import Dataset
-
-if TYPE_CHECKING:
-    from derand_torch.app.outcome import Outcome
 
 _MOST_COLUMNS = 200
 _MOST_CONSTRAINTS = 4
@@ -42,7 +46,7 @@ def show_dataset(dataset: Dataset, with_columns: bool) -> None:
         say(f"Warning: {note}")
 
 
-def show_outcome(outcome: "Outcome", out: Path) -> None:
+def show_outcome(outcome: Outcome, out: Path) -> None:
     constraints = outcome.compiled.problem.constraints
     say(f"\nObjective: {outcome.objective_name} ({outcome.direction})")
     if constraints:
@@ -66,7 +70,7 @@ def show_outcome(outcome: "Outcome", out: Path) -> None:
     say(f"Report: {out / 'report.html'}")
 
 
-def _show_verdict(outcome: "Outcome") -> None:
+def _show_verdict(outcome: Outcome) -> None:
     say(f"\n{headline(outcome)[1]}")
     everything = standings(outcome)
     worst = sorted(everything, key=lambda each: (each.train.word != "unmet", each.test.word != "unmet"))
@@ -78,7 +82,7 @@ def _show_verdict(outcome: "Outcome") -> None:
     say(cost(outcome))
 
 
-def _results_table(outcome: "Outcome") -> Table:
+def _results_table(outcome: Outcome) -> Table:
     constrained = bool(outcome.compiled.problem.constraints)
     headers = ["method", *outcome.rows, "test\ndrift", "orderly"]
     headers += ["test\ndisparity", "on train", "proven\nviolation"] if constrained else []

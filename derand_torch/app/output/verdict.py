@@ -3,17 +3,20 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from derand_torch.app.wording import Words, figure, number
+import torch
+
+from derand_torch.app.output.wording import Words, figure, number
+from derand_torch.app.run.outcome import Outcome
+from derand_torch.encoding.schema import GROUP
 from derand_torch.guarantees.verdicts import Assessment, Check
+from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.expressions import Constraint, Gap
-
-if TYPE_CHECKING:
-    from derand_torch.app.outcome import Outcome
 
 Tone = Literal["good", "open", "bad"]
 
+_MOST_CLASSES = 12
 _GLOSSES = {
     "mean TPR": "the true-positive rate, averaged over the settings",
     "G-mean": "the geometric mean of the classes' accuracies",
@@ -58,11 +61,11 @@ class Standing:
         )
 
 
-def words_of(outcome: "Outcome") -> Words:
+def words_of(outcome: Outcome) -> Words:
     return Words(outcome.dataset.schema, outcome.task)
 
 
-def standings(outcome: "Outcome") -> list[Standing]:
+def standings(outcome: Outcome) -> list[Standing]:
     words = words_of(outcome)
     checks = outcome.certificate.strategies[outcome.chosen].constraints
 
@@ -89,7 +92,7 @@ def standings(outcome: "Outcome") -> list[Standing]:
     ]
 
 
-def _widest(outcome: "Outcome", constraint: Constraint, train: Reading, test: Reading) -> str:
+def _widest(outcome: Outcome, constraint: Constraint, train: Reading, test: Reading) -> str:
     """The two groups that are furthest apart where a gap is unmet, with the rows behind their rates."""
     gap = constraint.left
     if not isinstance(gap, Gap) or "unmet" not in (train.word, test.word):
@@ -111,7 +114,7 @@ def _widest(outcome: "Outcome", constraint: Constraint, train: Reading, test: Re
     return f"Furthest apart on the {rows_name} rows{about} are {min(groups)[1]} and {max(groups)[1]}."
 
 
-def headline(outcome: "Outcome") -> tuple[Tone, str]:
+def headline(outcome: Outcome) -> tuple[Tone, str]:
     verdicts = [check.verdict for check in outcome.certificate.strategies[outcome.chosen].constraints]
     total = len(verdicts)
     if not total:
@@ -144,7 +147,7 @@ def headline(outcome: "Outcome") -> tuple[Tone, str]:
     return "open", f"{meets} on the training and test rows. {proven} for new data."
 
 
-def cost(outcome: "Outcome") -> str:
+def cost(outcome: Outcome) -> str:
     """The shipped model against the unconstrained one."""
     own = outcome.figures(outcome.chosen, "test").objective
     free = outcome.figures("unconstrained", "test").objective
@@ -156,7 +159,7 @@ def cost(outcome: "Outcome") -> str:
     )
 
 
-def _objective(outcome: "Outcome") -> str:
+def _objective(outcome: Outcome) -> str:
     objective = outcome.compiled.problem.objective
     name = outcome.objective_name
     if name in _GLOSSES:
@@ -175,3 +178,76 @@ def proven_violation(assessment: Assessment) -> str:
     if assessment.verdict != "not enough data":
         return assessment.verdict
     return "unproven" if math.inf in excesses else f"at most +{math.ceil(max(excesses) * 1e4) / 1e4:.4f}"
+
+
+def aims_to_meet(outcome: Outcome) -> bool:
+    """Whether the run's strategy tried to meet the constraints, and not only to follow the ensemble."""
+    return outcome.chosen == "auto" or bool(outcome.config.get("strategy", {}).get("strict"))
+
+
+def advice_on_a_miss(outcome: Outcome) -> str:
+    if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
+        return f"These strategies meet them: {', '.join(meeting)}."
+    if outcome.chosen == "auto":
+        return "Loosen them with task.slack, or give a group with few rows another group's name in the table."
+    if outcome.config.get("strategy", {}).get("strict") is False:
+        return "Try strategy.strict=true or +strategy=auto, which aim to meet them."
+    return "Try +strategy=auto, which looks among several strategies for a model that meets them."
+
+
+def decisions(outcome: Outcome) -> str:
+    """How the test rows are decided, beside what the unconstrained model would do."""
+    words = words_of(outcome)
+    schema = outcome.dataset.schema
+    models = (outcome.models[outcome.chosen], outcome.unconstrained)
+    own, free = (_means(outcome, model) for model in models)
+    if schema.kind == "regression":
+        means = schema.decode(torch.tensor([*own, *free]))
+        return f"Its mean prediction on the test rows is {means[0]:.5g} (unconstrained: {means[1]:.5g})."
+    if schema.kind == "binary":
+        setting = f" at {words.head(0)}" if outcome.compiled.output.width > 1 else ""
+        negative, positive = map(words.label, schema.classes)
+        return (
+            f"It decides {positive} for {own[1]:.1%} of the test rows{setting} (unconstrained: "
+            f"{free[1]:.1%}), and {negative} for {own[0]:.1%}."
+        )
+    commonest = sorted(range(len(own)), key=lambda index: -own[index])[:_MOST_CLASSES]
+    shares = [f"{words.label(schema.classes[index])} for {own[index]:.1%}" for index in sorted(commonest)]
+    rest = f", and others for {1 - sum(own[index] for index in commonest):.1%}" * (len(own) > len(shares))
+    return f"It decides {', '.join(shares)}{rest} of the test rows."
+
+
+def use_of_groups(outcome: Outcome) -> str:
+    schema = outcome.dataset.schema
+    if GROUP not in schema.attributes:
+        return ""
+    column = words_of(outcome).column(GROUP)
+    if schema.use_groups:
+        return f"It reads {column} to decide."
+    if outcome.config["model"]["name"] == "boosted" and outcome.compiled.problem.constraints:
+        return f"It estimates {column} from the other columns, which some laws treat as using it."
+    return ""
+
+
+def next_step(outcome: Outcome) -> str:
+    if outcome.certificate.verdict(outcome.chosen) == "holds":
+        return ""
+    if outcome.unmet(outcome.chosen):
+        if outcome.unmet("stochastic"):
+            return ""  # the run's notes say what to do then
+        lost = "The stochastic model meets the constraints on the training rows, and the strategy lost that."
+        return f"{lost} {advice_on_a_miss(outcome)}"
+    audit = "Auditing more labelled rows (derand audit) narrows what is proven."
+    if outcome.task.confidence is not None:
+        return audit
+    return f"{audit} With task.confidence=0.9, training leaves a margin that makes new rows likelier to pass."
+
+
+def _means(outcome: Outcome, model: Deterministic) -> list[float]:
+    """Each class's share of the test rows' decisions, or the mean value. Of several heads, the first."""
+    rows = outcome.rows["test"]
+    decided = rows.decisions(model).reshape(len(rows), -1)[:, 0]
+    weight = torch.ones(len(rows), dtype=torch.float64) if rows.labels.weight is None else rows.labels.weight
+    if decided.is_floating_point():
+        return [(weight @ decided.double() / weight.sum()).item()]
+    return (decided.bincount(weight, outcome.compiled.output.classes) / weight.sum()).tolist()

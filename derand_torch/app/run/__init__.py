@@ -1,0 +1,1 @@
+"""A run: its rows, its trainings, and what it found."""
