@@ -72,7 +72,7 @@ def of_thresholds(
     applied = strategy
     if isinstance(strategy, Randomized) and strategy.seeds > 1:
         applied = replace(strategy, strict=True, seeds=1)
-        data.most_draws = strategy.seeds
+        data = replace(data, most_draws=strategy.seeds)
     (module,) = pipeline.derandomize(ensemble, data, {strategy.name: applied}).values()
     if (redraws := module.origin.get("redraws")) and redraws["miss"]:
         warnings.warn(

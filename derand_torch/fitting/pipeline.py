@@ -1,17 +1,18 @@
-"""The steps that every entry point takes: candidates → ensemble → deterministic modules.
+"""The one path from rows to deterministic modules: `fit`.
 
-The entry points differ only in where their candidates come from: snapshots of a network, a search
-on fixed scores (`thresholds`, `heads`), or the user's hands (`given`).
+Entry points differ only in where their candidates come from. The two Lightning callbacks take the same steps
+as `fit`, but spread over a Trainer's hooks, since the Trainer runs the training that finds their candidates.
 """
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from derand_torch.errors import DerandWarning
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.boosted.smoothing import TRUSTED_ROWS, cell_sizes, smoothed
 from derand_torch.fitting.calibration import calibrate
 from derand_torch.fitting.evaluation import small_groups
@@ -24,6 +25,24 @@ from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy
 from derand_torch.strategies.margins import as_strategies_see
+
+if TYPE_CHECKING:
+    from derand_torch.fitting.thresholds import Found
+
+
+def fit(
+    rows: Rows,
+    problem: Problem,
+    width: int,
+    candidates: Callable[[FitData], "Found"],
+    strategy: Strategy,
+    confidence: float | None = None,
+) -> Deterministic:
+    """The model with `width` scores a row that `strategy` makes of the best mixture of the `candidates`."""
+    data = prepare(problem, width, rows)
+    found = candidates(data)
+    ensemble = weigh(found.pool, found.data, confidence)
+    return derandomize(ensemble, found.data, {strategy.name: strategy})[strategy.name]
 
 
 def prepare(
@@ -78,9 +97,15 @@ def derandomize(
 ) -> dict[str, Deterministic]:
     seen = as_strategies_see(ensemble, data)
     models = {name: strategy.fit(*seen) for name, strategy in counted("Derandomizing", strategies.items())}
-    if data.compiled is not None:
-        for model in models.values():
-            calibrate(model, data.counted_rows or data.rows)
+    rows = data.counted_rows or data.rows
+    for name, model in models.items():
+        if not isinstance(model, Deterministic):
+            raise DerandError(
+                f"The strategy {name} returned a {type(model).__name__}. Its fit must return "
+                "self.member(ensemble, index), or what another strategy's fit does."
+            )
+        if data.compiled is not None:
+            calibrate(model, rows)
     if data.counted_rows is not None:
         _warn(small_groups.left_unmet(models, data))
     return models

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.kernels.hashing import fingerprint
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
 from derand_torch.rates.compiled import CompiledProblem
@@ -20,14 +21,25 @@ Batch = tuple[Inputs, Labels]
 
 @dataclass(frozen=True)
 class Rows:
-    """`blocks` are consecutive runs of rows. There are several where rows differ in shape, as tokens do.
+    """The model's inputs, and what else is known of each row. Subsets and roles are further `Rows`.
 
+    `blocks` are consecutive runs of rows. There are several where rows differ in shape, as tokens do.
     Rows that are a sample have weights that make up for the rest.
     """
 
     blocks: list[Inputs]
     labels: Labels
     is_sample: bool = False
+
+    @staticmethod
+    def of(x: Tensor, labels: Labels) -> "Rows":
+        return Rows([Inputs((x,))], labels)
+
+    @property
+    def x(self) -> Tensor:
+        """The features `[rows, features]`, for rows that are a table."""
+        ((x,),) = (inputs.args for inputs in self.blocks)
+        return x
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,6 +72,9 @@ class Rows:
     def decisions(self, model: Deterministic) -> Tensor:
         return self.each(lambda inputs, labels: model.decisions(inputs, labels.key))
 
+    def fingerprints(self, members: Members) -> Tensor:
+        return self.each(lambda inputs, _: fingerprint(members.identity(inputs).tensors()))
+
     def scored(self, members: Members) -> "Rows":
         """With the scores that the members share, so that their scorer need not run again."""
         return replace(self, blocks=[members.scored(inputs) for inputs in self.blocks])
@@ -81,20 +96,26 @@ class Rows:
         return replace(self, blocks=[members.identity(inputs) for inputs in self.blocks])
 
 
+def count(
+    decide: Callable[[Inputs, Labels], Tensor],
+    models: int,
+    compiled: CompiledProblem,
+    batches: Iterable[Batch],
+) -> Tensor:
+    """The tables of counts `[models, cells, events + 1]` for decisions `[rows, models, ...]`, on the CPU."""
+    size = max(1024, _EVENTS // (models * compiled.events))
+    blocks = ((inputs[rows], labels[rows]) for inputs, labels in batches for rows in inputs.blocks(size))
+    tables = (compiled.table(decide(inputs, labels), labels).cpu() for inputs, labels in blocks)
+    return sum(tables, torch.zeros(models, compiled.cells.count, compiled.events + 1, dtype=torch.float64))
+
+
 def count_members(members: Members, compiled: CompiledProblem, batches: Iterable[Batch]) -> Tensor:
-    """Each member's table of counts over `batches`: `[members, cells, events + 1]`, on the CPU."""
-    total = torch.zeros(len(members), compiled.cells.count, compiled.events + 1, dtype=torch.float64)
-    total = total.to(members.source.device)
-    size = max(1024, _EVENTS // (len(members) * compiled.events))
-    for inputs, labels in batches:
-        for rows in inputs.blocks(size):
-            total += compiled.table(members(members.project(inputs[rows])), labels[rows])
-    return total.cpu()
+    return count(lambda inputs, _: members(members.project(inputs)), len(members), compiled, batches)
 
 
 def count_model(model: Deterministic, compiled: CompiledProblem, rows: Rows) -> Tensor:
-    """A deterministic model's table of counts: `[cells, events + 1]`, on the CPU."""
-    tables = (
-        compiled.table(model.decisions(inputs, labels.key)[:, None], labels)[0] for inputs, labels in rows
-    )
-    return torch.stack(list(tables)).sum(0).cpu()
+    return count(lambda inputs, labels: model.decisions(inputs, labels.key)[:, None], 1, compiled, rows)[0]
+
+
+def count_decisions(decisions: Tensor, compiled: CompiledProblem, labels: Labels) -> Tensor:
+    return count(lambda made, _: made.args[0][:, None], 1, compiled, Rows.of(decisions, labels))[0]

@@ -20,7 +20,7 @@ from derand_torch.solvers.rows import Rows, count_model
 from derand_torch.strategies.clustering import Space
 
 
-@dataclass
+@dataclass(frozen=True)
 class FitData:
     """What a strategy may look at. Test rows are never here.
 

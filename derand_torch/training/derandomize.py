@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import lightning as L
@@ -20,7 +21,6 @@ from derand_torch.kernels.devices import exact_device
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, output_of
-from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy, check_name
 from derand_torch.strategies.varbin import VarBin
@@ -116,7 +116,7 @@ class Derandomize(L.Callback):
 
     def _finish(self, trainer: L.Trainer, module: L.LightningModule, lagrangian: Lagrangian) -> None:
         ensemble, data = outcome_of(lagrangian)
-        self._derandomize(ensemble, data)
+        self.models = pipeline.derandomize(ensemble, data, self._strategies)
         self._module = module
         self._usage = usage_of(lagrangian)
         if not (trainer.loggers and trainer.is_global_zero):
@@ -128,16 +128,6 @@ class Derandomize(L.Callback):
             if isinstance(logger, MLFlowLogger):
                 with _or_warning("The models were not stored in MLflow"):
                     shipping.log_artifacts(logger, self.models, compiled.problem)
-
-    def _derandomize(self, ensemble: Ensemble, data: FitData) -> None:
-        models = pipeline.derandomize(ensemble, data, self._strategies)
-        for name, model in models.items():
-            if not isinstance(model, Deterministic):
-                raise DerandError(
-                    f"The strategy {name} returned a {type(model).__name__}. Its fit must return "
-                    "self.member(ensemble, index), or what another strategy's fit does."
-                )
-        self.models = models
 
     def _evaluate(self, trainer: L.Trainer, module: L.LightningModule, split: str) -> None:
         if not self.models or self._usage is None:
@@ -189,8 +179,8 @@ class Derandomize(L.Callback):
         data = FitData(rows) if problem is None or y is None else pipeline.prepare(problem, width, rows)
         output = data.compiled.output if data.compiled else output_of(problem or Problem(), width)
         ensemble = user_members.given_ensemble(members, weights, output, rows)
-        data.rows = data.rows.scored(ensemble.members)
-        self._derandomize(ensemble, data)
+        data = replace(data, rows=data.rows.scored(ensemble.members))
+        self.models = pipeline.derandomize(ensemble, data, self._strategies)
         self._module = self._usage = None
         return self.models
 

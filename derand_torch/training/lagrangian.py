@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -148,13 +150,12 @@ class Lagrangian(L.Callback):
         if not self.history or self.history[-1]["step"] != self._step:
             _log(trainer, descent.snapshot(self._step))
         pool = descent.candidates.pool(recount_all=self._confidence is not None)
-        data = self._data
-        data.rows = descent.candidates.rows
+        data = replace(self._data, rows=descent.candidates.rows)
         if self._constrain_on == "val":
-            data.get_validation = lambda: data.counted_rows or data.rows
+            data = _validated_on(data, data.counted_rows or data.rows)
         self.ensemble = pipeline.weigh(pool, data, self._confidence, descent.solver.weigh)
-        data.rows = data.rows.scored(self.ensemble.members)
-        self._splits = {self._constrain_on: data.counted_rows or data.rows}
+        self._data = replace(data, rows=data.rows.scored(self.ensemble.members))
+        self._splits = {self._constrain_on: data.counted_rows or self._data.rows}
         if self._constrain_on == "train":
             self._check_on_validation(trainer, self.ensemble)
 
@@ -189,11 +190,11 @@ class Lagrangian(L.Callback):
             list(recorder.batches(islice(training_pass(trainer), 1)))  # the network is learnt from training
         rows = read(constrained_pass)
         self._usage = recorder.usage
-        self._data = pipeline.prepare(
-            problem, recorder.network.width, rows, lambda: read(validation_pass), smoothing=self._smoothing
+        validation = cache(lambda: read(validation_pass))
+        data = pipeline.prepare(problem, recorder.network.width, rows, validation, smoothing=self._smoothing)
+        self._data = (
+            replace(data, validation_repeats_rows=True, rows_name="validation") if is_held_out else data
         )
-        self._data.validation_repeats_rows = is_held_out
-        self._data.rows_name = "validation" if is_held_out else "training"
         self._descent = Descent(
             recorder.network,
             self._data,
@@ -220,11 +221,12 @@ class Lagrangian(L.Callback):
         try:
             if isinstance(validation_loader(trainer), TensorBatches):
                 return  # the application reports on its validation rows itself
-            data.validation = data.validation.scored(ensemble.members)
-            doubt = missed_on(data.validation, ensemble, compiled)
+            validation = data.validation.scored(ensemble.members)
+            doubt = missed_on(validation, ensemble, compiled)
         except Exception:  # unasked, and validation batches need not be ones that training_step can read
             return
-        self._splits["val"] = data.validation
+        self._data = _validated_on(data, validation)
+        self._splits["val"] = validation
         if doubt:
             warnings.warn(doubt, DerandWarning, stacklevel=2)
 
@@ -257,6 +259,10 @@ def usage_of(lagrangian: Lagrangian) -> Usage | None:
 def splits_of(lagrangian: Lagrangian) -> dict[str, Rows]:
     """The rows that a finished training holds, as "train" and "val"."""
     return lagrangian._splits
+
+
+def _validated_on(data: FitData, rows: Rows) -> FitData:
+    return replace(data, get_validation=lambda: rows)
 
 
 def _check_strategy(trainer: L.Trainer) -> None:

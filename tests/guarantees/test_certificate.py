@@ -170,7 +170,7 @@ def test_the_hammer_bounds_selected_seeds_and_draws_on_the_validation_rows(make_
     x, y, group = people()
     case = make_case(x, y, group, "tpr() >= 0.8", slopes=SLOPES)
     validation = case.take(slice(700))
-    case.data.get_validation = lambda: validation
+    case.data = replace(case.data, get_validation=lambda: validation)
     for strategy, level in ((dr.Hashing(seeds=20, keep=0.2), 0.01), (dr.Draw(), 0.05)):
         _, entry, model = certified(case, strategy, ensemble=case.ensemble, validation=validation)
         (check,) = entry.hammer.constraints

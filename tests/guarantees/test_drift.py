@@ -119,7 +119,7 @@ def test_the_lower_bound_by_brute_force_on_four_points(make_case):
 
 
 def test_models_chosen_by_data_get_no_upper_bound(case):
-    case.data.get_validation = lambda: case.rows
+    case.data = replace(case.data, get_validation=lambda: case.rows)
     for strategy in (dr.Balanced(clusters=4), dr.BestIterate(), dr.Draw(), dr.Hashing(seeds=3)):
         result = entry(case, strategy)[1]
         assert result.drift.theorem is None
@@ -211,7 +211,7 @@ def test_the_usable_bound_is_a_quantile_of_the_drift_over_seeds(case):
 
 def test_a_strict_model_that_missed_gets_no_usable_bound(make_case):
     case = make_case(*people(100), "tpr() >= 1", "fpr() <= 0", slopes=SLOPES)
-    case.data.most_draws = 4
+    case.data = replace(case.data, most_draws=4)
     _, result = entry(case, dr.VarBin(strict=True), data=case.data)
     assert result.drift.usable_bound is None
     assert [each.bound for each in result.left_out] == ["usable bound on drift"]
