@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from derand_torch.app.tracking.dashboard import EXPERIMENT_TAGS
+from derand_torch.app.tracking.dashboard import EXPERIMENT_TAGS, where_served
 
 
 @pytest.fixture
@@ -142,9 +142,11 @@ def test_the_dashboard_serves_the_store_and_ends_with_its_children(start, record
         connection.request("POST", "/api/2.0/mlflow/runs/search", query, {"Content-Type": "application/json"})
         (run,) = json.load(connection.getresponse())["runs"]
         connection.close()
+        assert where_served() == (f"http://127.0.0.1:{port}", True)  # where the link after a sweep leads
     finally:
         process.send_signal(signal.SIGTERM)
         process.communicate(timeout=60)  # returns only once every child has let go of the pipe
     assert process.returncode == 0
+    assert where_served() == ("http://127.0.0.1:5000", False)
     assert 0.25 in [metric["value"] for metric in run["data"]["metrics"]]
     assert set(project.iterdir()) == before

@@ -1,5 +1,6 @@
 """What reaches a run from the command line, composed by Hydra itself."""
 
+import pandas as pd
 import pytest
 from hydra import compose, initialize_config_dir
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -8,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+import derand_torch as dr
 from derand_torch.app.output.files import config_text
 from derand_torch.app.settings.config import CONF
+from derand_torch.app.settings.interpolation import resolved
 from derand_torch.app.settings.overrides import rewrite
 from derand_torch.app.settings.quoting import parse, quoted, with_plain_keys
 from derand_torch.errors import DerandError
@@ -22,7 +25,7 @@ def configs(*arguments):
     for job in jobs:
         assert rewrite(job)[0] == list(job)  # the other processes of a distributed run get these
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            yield with_plain_keys(OmegaConf.to_container(compose("config", job), resolve=True))
+            yield with_plain_keys(resolved(compose("config", job)))
 
 
 def values(argument, *others):
@@ -121,3 +124,61 @@ def test_a_class_of_ones_own_takes_any_setting(group):
 def test_a_saved_config_reads_back_as_it_was():
     config = {"dataset": {"target": "cost ${k}", "drop": ["a\\${b}", "01", "1_0", "1e3", "no"]}}
     assert OmegaConf.to_container(OmegaConf.create(config_text(config)), resolve=True) == config
+
+
+@pytest.fixture
+def look_alikes(project):
+    """A table whose path, columns and cells are spelled as interpolations are."""
+    rows = range(240)
+    frame = pd.DataFrame(
+        {
+            "x": [row % 7 for row in rows],
+            "g${seed}": [["a${seed}", "b"][row % 2] for row in rows],
+            "y${now:%F}": [["no", "${task.slack}"][row % 7 > 3] for row in rows],
+            "fold0": [row % 5 for row in rows],
+        }
+    )
+    frame.to_csv("t${seed}.csv", index=False)
+    frame.to_excel("t0.xlsx", sheet_name="s${seed}", index=False)
+    return "dataset.path=t${seed}.csv"
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("dataset.target=y${now:%F}", ["y${now:%F}"]),
+        ("dataset.target=G${seed},fold${seed}", ["G${seed}", "fold0"]),
+        ("dataset.drop=[g${seed},fold${seed}]", [["g${seed}", "fold0"]]),
+        ("dataset.groups=[g\\${seed}]", [["g${seed}"]]),
+        ("dataset.positive=${task.slack}", ["${task.slack}"]),
+        ("dataset.protected=a${seed}", ["a${seed}"]),
+        ("dataset.weight=g${seed}", ["g${seed}"]),
+        ("task.constraints=tpr('g${seed}'='a${seed}') >= ${seed}.5", ["tpr('g${seed}'='a${seed}') >= 0.5"]),
+        ("task.objective=error('${k}'=1)", ["error('${k}'=1)"]),
+        ("out=g${seed}", ["g0"]),
+    ],
+)
+def test_what_the_table_spells_is_text_and_the_rest_is_interpolated(look_alikes, argument, expected):
+    assert values(argument, look_alikes, "task=custom") == expected
+
+
+def test_a_file_and_a_sheet_are_first_looked_for_as_typed(look_alikes):
+    assert values(look_alikes) == ["t${seed}.csv"]
+    assert values("dataset.path=t${seed}.xlsx") == ["t0.xlsx"]
+    found = values("dataset.sheet=s${seed},other${seed}", "dataset.path=t0.xlsx")
+    assert found == ["s${seed}", "other0"]
+
+
+def test_names_like_settings_last_through_a_sweep_and_its_saved_config(derand, look_alikes, no_plots):
+    names = ["dataset.target=y${now:%F}", "dataset.groups=[g${seed}]", "dataset.positive=${task.slack}"]
+    task = ["task=custom", "task.constraints=positive_rate('g${seed}'='a${seed}') <= 0.9"]
+    quick = ["strategy=draw", "trainer.max_steps=10"]
+    code, _, errors = derand("train", "-m", "dataset=table", look_alikes, *names, *task, *quick, "out=first")
+    assert code == 0, errors
+    code, _, errors = derand("train", "-cd", "first/0-draw-seed0", "-cn", "config", "out=again")
+    assert code == 0, errors
+    first, again = (pd.read_csv(f"{out}/results.csv") for out in ("first/0-draw-seed0", "again"))
+    pd.testing.assert_frame_equal(first, again)
+    schema = dr.load("again/models/draw").schema
+    assert (schema.target.column, schema.classes[1]) == ("y${now:%F}", "${task.slack}")
+    assert list(schema.attributes["group"].columns) == ["g${seed}"]

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from derand_torch.app.tracking.store import database
+from derand_torch.app.tracking.store import require_store
 from derand_torch.errors import DerandError
 
 
@@ -52,12 +52,3 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.csv:
         write_table([groups.summary], arguments.csv)
         print(f"Table: {arguments.csv}")
-
-
-def require_store() -> None:
-    """Connecting would create an empty database, and show nothing."""
-    if (file := database()) and not file.is_file():
-        raise DerandError(
-            f"There is no MLflow store at {file}. "
-            "Run `derand train` first, or go to the folder where you did."
-        )

@@ -11,9 +11,8 @@ import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 
-from derand_torch.app.commands.compare import require_store
-from derand_torch.app.tracking.dashboard import DEFAULT_PORT, HOST, VIEW_TAG, results_page
-from derand_torch.app.tracking.store import STORE, tracking_uri
+from derand_torch.app.tracking.dashboard import DEFAULT_PORT, HOST, VIEW_TAG, results_page, serving
+from derand_torch.app.tracking.store import STORE, is_server, require_store, tracking_uri
 from derand_torch.errors import DerandError
 
 _SECONDS_TO_STOP = 10
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if tracking_uri().startswith(("http:", "https:")):
+    if is_server():
         raise DerandError(
             f"MLFLOW_TRACKING_URI names a server. Open its dashboard at {tracking_uri(shown=True)}"
         )
@@ -39,6 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
     print(f"Starting the dashboard on {tracking_uri(shown=True)}", flush=True)
+    with serving(port).acquire(timeout=_SECONDS_TO_STOP, blocking=True):
+        _serve(port)
+
+
+def _serve(port: int) -> None:
     server = _start(port)
     try:
         while server.poll() is None and (links := _links(port)) is None:
@@ -53,25 +57,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _start(port: int) -> subprocess.Popen:
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    command = [sys.executable, "-m", "mlflow", "server"]
+    command += ["--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", (STORE / "artifacts").resolve().as_uri()]
     command += ["--uvicorn-opts", "--log-level error"]
-    store = {
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri()
-    }  # on the command line, others could read its password
+    # On the command line, others could read the store's password.
+    environment = _QUIET | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": tracking_uri()}
     # MLflow serves from a child process. In a session of their own, one signal ends both.
-    environment = _QUIET | dict(os.environ) | store
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment, start_new_session=True)
 
 

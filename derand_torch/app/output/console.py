@@ -17,7 +17,7 @@ from derand_torch.app.output.verdict import (
 )
 from derand_torch.app.output.wording import figure, number, signed
 from derand_torch.app.run.outcome import Outcome
-from derand_torch.encoding.prepare import Dataset
+from derand_torch.app.run.setup import Setup
 
 _MOST_COLUMNS = 200
 _MOST_CONSTRAINTS = 4
@@ -31,11 +31,12 @@ def say(text: str = "") -> None:
     _console(soft_wrap=True).print(text)
 
 
-def show_dataset(dataset: Dataset, with_columns: bool) -> None:
+def show_dataset(setup: Setup) -> None:
+    dataset = setup.dataset
     sizes = " / ".join(f"{len(split.y):,}" for split in dataset.splits.values())
     features = dataset.splits["train"].x.shape[1]
     say(f"{dataset.name}: {sizes} rows for {' / '.join(dataset.splits)}, {features} features")
-    if with_columns:
+    if setup.config["dataset"]["name"] == "table" or "_target_" in setup.config["dataset"]:
         table = Table("column", "role", "read as", box=box.SIMPLE_HEAD, pad_edge=False)
         for row in dataset.summary[:_MOST_COLUMNS]:
             table.add_row(*row)
@@ -48,6 +49,8 @@ def show_dataset(dataset: Dataset, with_columns: bool) -> None:
 
 def show_outcome(outcome: Outcome, out: Path) -> None:
     constraints = outcome.compiled.problem.constraints
+    if searched := outcome.searched:
+        say(f"Chosen on the validation rows: {', '.join(f'{k}={v}' for k, v in searched.items())}")
     say(f"\nObjective: {outcome.objective_name} ({outcome.direction})")
     if constraints:
         listed = (

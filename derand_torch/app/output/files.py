@@ -1,10 +1,9 @@
 """The files of a run."""
 
 import json
-import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,11 +12,9 @@ from omegaconf import OmegaConf
 from derand_torch.app.output.report import PLOTS, write_report
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.settings.config import Config
-from derand_torch.fitting.calibration import calibrate
+from derand_torch.app.settings.interpolation import escaped
 from derand_torch.progress import counted, stage
-from derand_torch.rates.problem import Problem
 from derand_torch.saving.folder import DESCRIPTION, WEIGHTS
-from derand_torch.saving.reasons import ordinary_values
 from derand_torch.saving.save_load import save
 
 _EVIDENCE = ("results.csv", "splits.csv", "frontier.csv", "certificate.json", "report.html", "config.yaml")
@@ -30,9 +27,8 @@ def planned_files(strategies: Iterable[str]) -> list[str]:
 
 
 @stage("Writing the run's files")
-def write_files(out: Path, outcome: Outcome, problem: Problem) -> None:
-    _write_models(out / "models", outcome, problem)
-    outcome = outcome.saved_in(out / "models")
+def write_files(out: Path, outcome: Outcome, run_name: str) -> None:
+    outcome = _with_saved_models(outcome, out / "models")
     outcome.results.to_csv(out / "results.csv", index=False)
     if len(outcome.frontier):
         outcome.frontier.to_csv(out / "frontier.csv", index=False)
@@ -46,32 +42,23 @@ def write_files(out: Path, outcome: Outcome, problem: Problem) -> None:
     (out / "certificate.json").write_text(text + "\n", encoding="utf-8")
     (out / "config.yaml").write_text(config_text(outcome.config), encoding="utf-8")
     with stage("Drawing the report"):
-        write_report(outcome, out)
+        write_report(outcome, out, run_name)
 
 
-def _write_models(folder: Path, outcome: Outcome, problem: Problem) -> None:
-    """Each with what its scores and reasons need."""
-    schema = outcome.dataset.schema
-    # A network is surer of its own training rows than it may be of others.
-    held_out = outcome.rows.get("val", outcome.rows["train"])
-    ordinary = {}  # most strategies keep the whole ensemble, and these depend on nothing else
+def _with_saved_models(outcome: Outcome, folder: Path) -> Outcome:
+    """Save each model under its strategy's name. The certificate then names them by their checksums."""
+    checksums = {}
     for name, model in counted("Saving the models", outcome.models.items()):
-        calibrate(model, held_out)
-        ensemble = model.members, *model.weights.tolist()
-        if ensemble not in ordinary:
-            ordinary[ensemble] = ordinary_values(model, schema, outcome.dataset.splits["train"].x)
-        model.origin = {**model.origin, "ordinary": ordinary[ensemble]}
-        save(model, folder / name, schema=schema, problem=problem, strategy=name)
+        save(
+            model,
+            folder / name,
+            schema=outcome.dataset.schema,
+            problem=outcome.compiled.problem,
+            strategy=name,
+        )
+        checksums[name] = json.loads((folder / name / DESCRIPTION).read_bytes())["checksum"]
+    return replace(outcome, certificate=outcome.certificate.naming(checksums))
 
 
 def config_text(config: Config) -> str:
-    return OmegaConf.to_yaml(_literal(config))
-
-
-def _literal(node: Any) -> Any:
-    """The config is resolved, so a `${` in it is part of a name, and must be read back as one."""
-    if isinstance(node, dict):
-        return {key: _literal(value) for key, value in node.items()}
-    if isinstance(node, list):
-        return list(map(_literal, node))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
+    return OmegaConf.to_yaml(escaped(config))

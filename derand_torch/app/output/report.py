@@ -47,13 +47,13 @@ _TERMS = {
 _NO_SHARES = ("squared_error", "cost", "fscore")
 
 
-def write_report(outcome: Outcome, out: Path) -> None:
+def write_report(outcome: Outcome, out: Path, run_name: str) -> None:
     """Write `report.html`, and its plots as images under `plots/`."""
     drawn = plots.draw_all(outcome)
     (out / "plots").mkdir(exist_ok=True)
     for name, images in drawn.items():
         (out / "plots" / f"{name}.png").write_bytes(side_by_side(images))
-    (out / "report.html").write_text(render(outcome, drawn), encoding="utf-8")
+    (out / "report.html").write_text(_render(outcome, drawn, run_name), encoding="utf-8")
 
 
 @cache
@@ -76,7 +76,7 @@ def _environment() -> Environment:
     return environment
 
 
-def render(outcome: Outcome, plots: dict[str, list[bytes]]) -> str:
+def _render(outcome: Outcome, drawn: dict[str, list[bytes]], run_name: str) -> str:
     tone, headline = verdict.headline(outcome)
     chosen = {
         name: model.origin["chose"] for name, model in outcome.models.items() if "chose" in model.origin
@@ -98,7 +98,8 @@ def render(outcome: Outcome, plots: dict[str, list[bytes]]) -> str:
         about=_METHODS | chosen,
         results=[rows.to_dict("records") for _, rows in outcome.results.groupby("method", sort=False)],
         frontier=[list(rows.itertuples()) for _, rows in outcome.frontier.groupby("slack")],
-        plots=plots,
+        plots=drawn,
+        run_name=run_name,
     )
 
 

@@ -1,10 +1,11 @@
 """What a run works on, before anything is trained."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from derand_torch.app.settings.config import Config, build_task, call_own
+from derand_torch.app.settings.interpolation import read_options
 from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source
 from derand_torch.encoding.prepare import Dataset, prepare
@@ -16,7 +17,6 @@ from derand_torch.progress import stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
-from derand_torch.tables.options import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ def build_dataset(config: Config, task: Task) -> Dataset:
 
 
 def _file_source(node: Config) -> Source:
-    reading = ReadOptions(**{field.name: node[field.name] for field in fields(ReadOptions)})
-    return table_source(node["path"], node["target"], node["positive"], node["groups"], node["drop"], reading)
+    roles = node["target"], node["positive"], node["groups"], node["drop"]
+    return table_source(node["path"], *roles, read_options(node))
 
 
 def _own_source(config: Config) -> Source:

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -12,18 +12,25 @@ import torch.distributed as dist
 
 from derand_torch.app.run.cache import Entry
 from derand_torch.app.run.modules import build_module
+from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.run.trainer import fit_module
+from derand_torch.app.settings.config import leads
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.fitting.calibration import calibrate
 from derand_torch.fitting.evaluation import baseline
-from derand_torch.fitting.evaluation.results import best_ensemble
+from derand_torch.fitting.evaluation.results import best_ensemble, frontier, measure
+from derand_torch.guarantees.certificate import Data
+from derand_torch.guarantees.provenance import training_marks
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.progress import stage
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.problem import Problem, to_json
+from derand_torch.rates.problem import to_json
+from derand_torch.saving.reasons import ordinary_values
 from derand_torch.solvers.column_generation import rounds
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
-from derand_torch.strategies.base import FitData, Strategy
+from derand_torch.strategies.base import Strategy
 from derand_torch.strategies.margins import as_strategies_see
 from derand_torch.training.derandomize import Derandomize
 from derand_torch.training.lagrangian import Lagrangian, outcome_of
@@ -35,22 +42,8 @@ _REFERENCE_STEPS = 60
 _GROUP_OF = {"lr": "model", "step_size": "solver"}
 
 
-@dataclass(frozen=True)
-class Fitted:
-    setup: Setup  # at the slack that the models were weighed for
-    ensemble: Ensemble
-    models: dict[str, Deterministic]
-    unconstrained: Deterministic
-    data: FitData  # as the strategies saw it
-    history: list[dict[str, float]]
-    searched: dict[str, float]  # the settings that won on the validation rows
-
-    @property
-    def problem(self) -> Problem:
-        return self.setup.compiled.problem
-
-
-def fit(setup: Setup, strategies: dict[str, Strategy]) -> Fitted:
+def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
+    """Of a distributed run's processes, only the one that leads goes on to measure."""
     with _own_process_group(), ExitStack() as entries:
         searched = _search(setup, entries)
         trained_as = _with(setup, searched)
@@ -60,14 +53,66 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Fitted:
             weighed_as = trained_as.at_slack(slack)
         post = Derandomize(**strategies)
         lagrangian = _train(weighed_as, _entry(trained_as, entries), setup.task.confidence, post)
-        ensemble, data = outcome_of(lagrangian)
-        ensemble = ensemble.to_cpu()
-        _, data = as_strategies_see(ensemble, data)
-        data = replace(data, rows=_on_cpu(data.rows))
-        unconstrained = _unconstrained(setup, ensemble, entries)
+        assert lagrangian.ensemble is not None
+        unconstrained = _unconstrained(setup, lagrangian.ensemble.to_cpu(), entries)
+    if not leads():
+        return None
     models = {name: model.cpu() for name, model in post.models.items()}
-    shown_as = replace(weighed_as, config=setup.config)
-    return Fitted(shown_as, ensemble, models, unconstrained, data, lagrangian.history, searched)
+    return _measured(replace(weighed_as, config=setup.config), lagrangian, unconstrained, models, searched)
+
+
+@stage("Measuring the models")
+def _measured(
+    setup: Setup,
+    lagrangian: Lagrangian,
+    unconstrained: Deterministic,
+    models: dict[str, Deterministic],
+    searched: dict[str, float],
+) -> Outcome:
+    ensemble, data = outcome_of(lagrangian)
+    _, data = as_strategies_see(ensemble, data)
+    # Scores that the members share are computed once for all the models.
+    rows = {split: own.scored(ensemble.members) for split, own in setup.rows.items()}
+    evidence = measure(
+        setup.compiled,
+        rows,
+        ensemble,
+        unconstrained,
+        models,
+        data=replace(data, rows=_on_cpu(data.rows)),
+        own_figures=setup.task.own_figures,
+        validation_is_fresh=not searched,
+    )
+    _add_to_origins(setup, models)
+    by_slack = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
+    assert ensemble.pool is not None
+    return Outcome(
+        **vars(setup),
+        ensemble=ensemble,
+        unconstrained=unconstrained,
+        models=models,
+        tables=evidence.tables,
+        results=evidence.results,
+        frontier=frontier(by_slack, rows, ensemble.pool),
+        history=lagrangian.history,
+        certificate=replace(evidence.certificate, data=Data(setup.dataset.name, setup.dataset.digest)),
+        searched=searched,
+    )
+
+
+def _add_to_origins(setup: Setup, models: dict[str, Deterministic]) -> None:
+    """What a saved model needs for its scores and reasons, and to know the rows that trained it."""
+    splits = setup.dataset.splits
+    marks = training_marks({name: split.x for name, split in splits.items()})
+    # A network is surer of its own training rows than it may be of others.
+    held_out = setup.rows.get("val", setup.rows["train"])
+    ordinary = {}  # most strategies keep the whole ensemble, and these depend on nothing else
+    for model in models.values():
+        calibrate(model, held_out)
+        ensemble = model.members, *model.weights.tolist()
+        if ensemble not in ordinary:
+            ordinary[ensemble] = ordinary_values(model, setup.dataset.schema, splits["train"].x)
+        model.origin = {**model.origin, **marks, "ordinary": ordinary[ensemble]}
 
 
 def _train(setup: Setup, entry: Entry, confidence: float | None = None, *after: Derandomize) -> Lagrangian:

@@ -11,9 +11,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import OmegaConf
 
+from derand_torch.app.settings.interpolation import escaped
 from derand_torch.app.tasks import Task
 from derand_torch.errors import DerandError
-from derand_torch.strategies.base import Strategy
+from derand_torch.strategies.base import Strategy, check_name
 
 Config = dict[str, Any]
 
@@ -40,20 +41,11 @@ def leads() -> bool:
 def build(node: Config) -> Any:
     """Hydra's `instantiate`, whose wrapping would bury a message meant for the user."""
     try:
-        return instantiate(_literal(node), _convert_="all")
+        return instantiate(escaped(node), _convert_="all")
     except InstantiationException as error:
         if isinstance(error.__cause__, DerandError):
             raise error.__cause__ from None
         raise
-
-
-def _literal(value: Any) -> Any:
-    """A config is resolved already, so any `${` in it is the user's text, not to be resolved again."""
-    if isinstance(value, dict):
-        return {key: _literal(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_literal(each) for each in value]
-    return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
 def build_task(config: Config) -> Task:
@@ -84,7 +76,10 @@ def build_strategies(config: Config) -> dict[str, Strategy]:
         names = sorted(known, key=lambda name: (name == "auto", [*_ORDER, name].index(name)))
         defaults = (_resolved(known[name], config) for name in names)
         nodes = [{key: given.get(key, value) for key, value in node.items()} for node in defaults]
-    return {strategy.name: strategy for strategy in map(build, nodes)}
+    strategies = {strategy.name: strategy for strategy in map(build, nodes)}
+    for name in strategies:
+        check_name(name)
+    return strategies
 
 
 def _resolved(strategy: Config, config: Config) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from derand_torch.app.settings.config import CONF, options
+from derand_torch.app.settings.interpolation import FORMULAS, NAMES_IN_TABLE
 from derand_torch.app.settings.quoting import key_for, parse, quoted
 from derand_torch.errors import DerandError, nearest
 
@@ -20,11 +21,7 @@ _OWN_CONFIGS = ("-cd", "--config-dir", "-cn", "--config-name", "-cp", "--config-
 _FLAGS_WITH_VALUES = ("-c", "--cfg", "-p", "--package", "-i", "--info", *_OWN_CONFIGS)
 _TYPE_OF = "dataset.types."
 # Settings that hold the user's own names, which may look like numbers.
-_NAMES = {
-    *("out", "tracking.experiment", "model.score"),
-    *("dataset.path", "dataset.target", "dataset.positive", "dataset.protected", "dataset.missing"),
-    *("dataset.groups", "dataset.drop", "dataset.key", "dataset.weight", "dataset.types"),
-}
+_NAMES = {"out", "tracking.experiment", "dataset.path", "dataset.types", *NAMES_IN_TABLE}
 # Settings that hold a name unless they look like this: a sheet's position, or the splits' shares.
 _NAMES_UNLESS = {"dataset.sheet": r"[1-9]\d*(,[1-9]\d*)*", "dataset.split": r"\[.*\]"}
 
@@ -99,14 +96,14 @@ def _checked(written: str, own: _Own) -> str:
 
 
 def _value(key: str, value: str, own: _Own) -> str:
-    is_name = key in _NAMES or (key in _NAMES_UNLESS and not re.fullmatch(_NAMES_UNLESS[key], value))
-    if is_name and not own.configs:
+    is_name = not re.fullmatch(_NAMES_UNLESS[key], value) if key in _NAMES_UNLESS else key in _NAMES
+    if (is_name or key in FORMULAS) and not own.configs:
         value = re.sub(r"(?<!\\)\$\{(?:([^}]*)\})?", _escaped_unless_setting, value)
     return quoted(value, as_text=is_name)
 
 
 def _escaped_unless_setting(match: re.Match[str]) -> str:
-    """`runs/${seed}` and `${now:%F}` are Hydra's interpolations, but `cost ${k}` is a column's name."""
+    """`runs/${seed}` and `${now:%F}` may be Hydra's interpolations, but `cost ${k}` can only be a name."""
     inside = match[1] or ""
     is_setting = inside.startswith((".", "hydra.")) or inside.partition(".")[0] in (*GROUPS, "trainer")
     return match[0] if is_setting or ":" in inside or inside.strip() in config_keys() else f"\\{match[0]}"

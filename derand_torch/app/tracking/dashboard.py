@@ -4,7 +4,12 @@ import json
 import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from filelock import FileLock, Timeout
+
+from derand_torch.app.tracking.store import STORE, database, is_server, tracking_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -58,3 +63,26 @@ def save_sweep_page(client: "MlflowClient", experiment_id: str, sweep: str, sett
     view = _view(f"Sweep {sweep}", _METRICS, [*settings, "seed"], search, int(time.time() * 1000))
     client.set_experiment_tag(experiment_id, _SAVED_VIEW + key, view)
     return results_page(experiment_id, key)
+
+
+def serving(port: int) -> FileLock:
+    """The lock that `derand ui` holds while it serves this store. The system drops it even after a kill."""
+    return FileLock(_locks() / f".ui-{port}.lock", blocking=False)
+
+
+def where_served() -> tuple[str, bool]:
+    """The address of this store's dashboard, and whether that is running."""
+    if is_server():
+        return tracking_uri(shown=True).rstrip("/"), True
+    for lock in sorted(_locks().glob(".ui-*.lock")):
+        port = int(lock.stem.removeprefix(".ui-"))
+        try:
+            with serving(port):
+                pass
+        except Timeout:
+            return f"http://{HOST}:{port}", True
+    return f"http://{HOST}:{DEFAULT_PORT}", False
+
+
+def _locks() -> Path:
+    return file.parent if (file := database()) else STORE

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 
 from derand_torch.app.run.outcome import Outcome
+from derand_torch.app.run.setup import Setup
 from derand_torch.app.tracking.dashboard import EXPERIMENT_TAGS
 from derand_torch.app.tracking.store import STORE, connect, reaching
 from derand_torch.errors import DerandError
@@ -26,15 +28,19 @@ _LONGEST_TEXT = 5000  # MLflow refuses longer params and tags
 class Run:
     """One MLflow run. It ends FINISHED only if the block that it guards ends without an exception."""
 
-    def __init__(
-        self, experiment: str, name: str, config: Mapping[str, Any], tags: Mapping[str, str]
-    ) -> None:
+    def __init__(self, setup: Setup, strategy: str, sweep: str | None) -> None:
+        config = setup.config
+        dataset = setup.dataset.name
+        seed = str(config["seed"])
+        self.name = re.sub(r"[^\w.-]+", "_", f"{strategy}-seed{seed}-{dataset[:60]}-{setup.task.name}")
+        tags = {"dataset": dataset, "task": setup.task.name, "strategy": strategy, "seed": seed}
+        tags |= {"sweep": sweep} if sweep else {}
+        params = config | {"strategy": {"name": strategy} | config.get("strategy", {})}
         with reaching("Nothing was trained. Start the server, or unset MLFLOW_TRACKING_URI."):
             self.client = connect()
-            self.id = self.client.create_run(
-                self._experiment(experiment), tags=dict(tags), run_name=name
-            ).info.run_id
-            self._log(params=dict(_flat(config)))
+            experiment = self._experiment(str(config["tracking"]["experiment"]))
+            self.id = self.client.create_run(experiment, tags=tags, run_name=self.name).info.run_id
+            self._log(params=dict(_flat(params)))
 
     def __enter__(self) -> "Run":
         return self
@@ -45,12 +51,13 @@ class Run:
                 self.client.set_terminated(self.id, "FAILED" if issubclass(kind, Exception) else "KILLED")
 
     @stage("Tracking in MLflow")
-    def finish(self, outcome: Outcome, files: Path, out: Path, tags: dict[str, str]) -> None:
+    def finish(self, outcome: Outcome, files: Path, out: Path) -> None:
         """Log the figures and `files`, a folder with nothing but the run's own. `out` may hold more."""
         with reaching(f"The models and results are safe in {out}."):
-            self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out) | tags)
+            self._log(metrics=list(_metrics(outcome)), tags=_tags(outcome, out))
             data = outcome.dataset
-            source = Dataset(data.name, data.digest[:32], "local", "{}", profile=_profile(outcome))
+            profile = json.dumps({"num_rows": sum(map(len, outcome.rows.values()))})
+            source = Dataset(data.name, data.digest[:32], "local", "{}", profile=profile)
             self.client.log_inputs(
                 self.id, [DatasetInput(source, [InputTag("mlflow.data.context", "training")])]
             )
@@ -117,6 +124,7 @@ def _figures(outcome: Outcome, method: str, prefix: str = "") -> Iterator[tuple[
 
 def _tags(outcome: Outcome, out: Path) -> dict[str, str]:
     tags = {"out": str(out), "objective": f"{outcome.objective_name} ({outcome.direction})"}
+    tags |= {f"searched.{key}": str(value) for key, value in outcome.searched.items()}
     for method in ("stochastic", *outcome.models):
         prefix = "" if method == outcome.chosen else f"{method}/"
         unmet = outcome.unmet(method)
@@ -128,7 +136,3 @@ def _tags(outcome: Outcome, out: Path) -> dict[str, str]:
     if chose := outcome.models[outcome.chosen].origin.get("chose"):
         tags["chose"] = chose
     return tags
-
-
-def _profile(outcome: Outcome) -> str:
-    return json.dumps({"num_rows": sum(map(len, outcome.rows.values()))})

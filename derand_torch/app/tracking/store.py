@@ -27,6 +27,19 @@ def tracking_uri(shown: bool = False) -> str:
     return re.sub(r"//[^/@]+@", "//", uri) if shown else uri
 
 
+def is_server() -> bool:
+    return tracking_uri().startswith(("http:", "https:"))
+
+
+def require_store() -> None:
+    """For those who only read: connecting would create an empty database, and show nothing."""
+    if (file := database()) and not file.is_file():
+        raise DerandError(
+            f"There is no MLflow store at {file}. "
+            "Run `derand train` first, or go to the folder where you did."
+        )
+
+
 def database() -> Path | None:
     """The store's file, if it is SQLite."""
     from sqlalchemy import make_url
