@@ -1,5 +1,7 @@
 """What reaches a run from the command line, composed by Hydra itself."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from hydra import compose, initialize_config_dir
@@ -175,7 +177,7 @@ def test_names_like_settings_last_through_a_sweep_and_its_saved_config(derand, l
     quick = ["strategy=draw", "trainer.max_steps=10"]
     code, _, errors = derand("train", "-m", "dataset=table", look_alikes, *names, *task, *quick, "out=first")
     assert code == 0, errors
-    code, _, errors = derand("train", "-cd", "first/0-draw-seed0", "-cn", "config", "out=again")
+    code, _, errors = derand("train", "--config-path", Path("first/0-draw-seed0").resolve(), "out=again")
     assert code == 0, errors
     first, again = (pd.read_csv(f"{out}/results.csv") for out in ("first/0-draw-seed0", "again"))
     pd.testing.assert_frame_equal(first, again)

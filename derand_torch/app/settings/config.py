@@ -11,7 +11,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import OmegaConf
 
-from derand_torch.app.settings.interpolation import escaped
+from derand_torch.app.settings.interpolation import shielded
 from derand_torch.app.tasks import Task
 from derand_torch.errors import DerandError
 from derand_torch.strategies.base import Strategy, check_name
@@ -41,7 +41,7 @@ def leads() -> bool:
 def build(node: Config) -> Any:
     """Hydra's `instantiate`, whose wrapping would bury a message meant for the user."""
     try:
-        return instantiate(escaped(node), _convert_="all")
+        return instantiate(shielded(node), _convert_="all")
     except InstantiationException as error:
         if isinstance(error.__cause__, DerandError):
             raise error.__cause__ from None

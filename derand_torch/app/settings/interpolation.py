@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -38,6 +39,15 @@ def resolved(composed: DictConfig) -> Any:
 def escaped(node: Any) -> Any:
     """Resolved values in the form that OmegaConf reads back as they are."""
     return _each_text(node, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def shielded(node: Any) -> Any:
+    """Resolved values for Hydra's `instantiate`. It resolves twice, which no escape survives."""
+
+    def as_call(text: str) -> Any:
+        return {"_target_": "urllib.parse.unquote", "string": quote(text)} if "${" in text else text
+
+    return _each_text(node, as_call)
 
 
 def read_options(dataset: Any) -> ReadOptions:
@@ -81,7 +91,7 @@ def _typed(composed: DictConfig, key: str) -> Any:
     return unresolved.get(name)
 
 
-def _each_text(node: Any, change: Callable[[str], str]) -> Any:
+def _each_text(node: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(node, dict):
         return {key: _each_text(value, change) for key, value in node.items()}
     if isinstance(node, list):
