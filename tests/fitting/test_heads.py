@@ -226,3 +226,18 @@ def test_a_boosted_run_keeps_the_test_rows_takes_a_score_and_is_cached(derand, t
         assert derand(*command, "out=again")[0] == 0
     pd.testing.assert_frame_equal(pd.read_csv("again/results.csv"), pd.read_csv("run/results.csv"))
     assert "from 0 to 1" in derand(*command, "model.score=income")[2]
+
+
+@pytest.mark.filterwarnings("ignore::derand_torch.DerandWarning")
+def test_too_many_classes_and_groups_are_refused_before_any_boosting(derand, monkeypatch):
+    monkeypatch.delattr(ScorerRecipe, "fit")
+    row = np.arange(3600)
+    frame = pd.DataFrame({"x": np.sin(row), "g": row % 60, "y": [f"v{each}" for each in row // 60 % 30]})
+    frame.to_csv("wide.csv", index=False)
+    cause = "30 classes and 60 groups make 1,800"
+    with pytest.raises(dr.DerandError, match=cause):
+        dr.Classifier(constraints=dr.equal_opportunity()).fit(frame[["x"]], frame.y, frame.g)
+    command = "train dataset=table dataset.path=wide.csv dataset.target=y dataset.groups=[g]"
+    for model in (["model=boosted"], ["model=linear", "task.smoothing=true"]):
+        status, _, errors = derand(*command.split(), "task=equal_opportunity", *model)
+        assert status and cause in " ".join(errors.split())

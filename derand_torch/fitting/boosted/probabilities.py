@@ -15,6 +15,9 @@ from derand_torch.kernels.heads import CellProbabilities, LabelModel
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.rows import Rows
 
+MAX_PROBABILITIES = 1_024  # a row has one for each label and group
+MAX_ALL_PROBABILITIES = 2**28  # of all rows, which is 1 GB
+
 _LABEL_TREES = 1_000  # of the trial, over all classes
 _MOST_LABEL_ROUNDS = 120
 _GROUP_TREES = 600  # over all labels and groups
@@ -121,6 +124,7 @@ class Cells:
         self.classes = compiled.output.classes
         present, self.group = (compiled.cells(labels) // self.classes).unique(return_inverse=True)
         self.groups = len(present)
+        _check_size(len(self.y), self.classes, self.groups)
         self.places = (torch.arange(self.classes)[:, None] + self.classes * present).flatten()
 
     def weights(self, rows: np.ndarray | slice = slice(None)) -> Tensor | None:
@@ -139,6 +143,16 @@ class Cells:
             odds = odds * wanted / expected.clamp(min=1e-12)
             odds = (odds / odds.max()).clamp(min=1e-4)
         return odds
+
+
+def _check_size(rows: int, classes: int, groups: int) -> None:
+    most = min(MAX_PROBABILITIES, MAX_ALL_PROBABILITIES // rows)
+    if classes * groups > most:
+        raise DerandError(
+            f"Boosting and smoothing estimate a probability for each class and group. {classes:,} classes "
+            f"and {groups:,} groups make {classes * groups:,}, and for {rows:,} rows the limit is {most:,}. "
+            "Merge groups or classes, or train a linear model without smoothing."
+        )
 
 
 def _trees_a_round(classes: int) -> int:
