@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.tables.text import column_of, fold
-from derand_torch.tables.values import finite, look_up, parse_numbers
+from derand_torch.tables.values import finite, look_up, numbers_as_trained
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ def label_column(frame: pd.DataFrame, name: str, derived: dict[str, Derived]) ->
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
-    return finite(column, parse_numbers(column), "number")
+    return finite(column, numbers_as_trained(column), "number")

@@ -1,22 +1,26 @@
 """Encodings of one raw column. Each works cell by cell, so a row's features never depend on its batch."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
 from derand_torch.encoding.embedding import MODEL, embed
 from derand_torch.errors import DerandError
-from derand_torch.tables.dates import USUAL_SPAN, date_order, parse_dates
-from derand_torch.tables.text import MISSING, fold
+from derand_torch.tables.dates import USUAL_SPAN, date_order, dates_as_trained, has_dots
+from derand_torch.tables.spelling import spelling_of
+from derand_torch.tables.text import MISSING, as_text, fold, is_mixed
 from derand_torch.tables.values import (
     Parsed,
+    Span,
     finite,
     look_up,
+    mark_to_save,
+    numbers_as_trained,
     parse_booleans,
     parse_numbers,
     regrouped,
@@ -42,11 +46,19 @@ class Scalar:
     flagged: bool = False
     single: bool = False  # round to float32 first, so that every way of storing a value encodes alike
     day_first: bool | None = None
+    mark: str | None = None  # the decimal mark of training, or a point for dates such as 12.31.2024
 
     @classmethod
     def fit(cls, column: pd.Series, type: str = "number") -> Self:
-        self = cls(str(column.name), type, day_first=date_order(column) if type == "date" else None)
-        values = self._read(column, None)
+        self = cls(str(column.name), type)
+        if type == "date":
+            self.day_first = date_order(column)
+            self.mark = "." if self.day_first is False and has_dots(column) else None
+            parsed = dates_as_trained(column, USUAL_SPAN, self.day_first, bool(self.mark))
+        else:
+            self.mark = mark_to_save(column)
+            parsed = _or_booleans(column, type, parse_numbers(column))
+        values = finite(column, parsed, type)
         present = values[~np.isnan(values)]
         self.flagged = len(present) < len(values)
         if len(present):
@@ -79,7 +91,8 @@ class Scalar:
         return (values < self.low - margin) | (values > self.high + margin)
 
     def encode(self, column: pd.Series) -> Encoded:
-        return self.standardise(self._read(column, (self.low, self.high)))
+        parsed = _as_trained(column, self.type, (self.low, self.high), self.day_first, self.mark)
+        return self.standardise(finite(column, parsed, self.type))
 
     def standardise(self, values: np.ndarray) -> Encoded:
         values = self._round(values)
@@ -88,9 +101,6 @@ class Scalar:
         if self.flagged:
             return np.column_stack([scores, missing]), np.zeros_like(missing)
         return scores[:, None], missing
-
-    def _read(self, column: pd.Series, span: tuple[float, float] | None) -> np.ndarray:
-        return finite(column, _parse(column, self.type, span, self.day_first), self.type)
 
     def _round(self, values: np.ndarray) -> np.ndarray:
         return rounded_to_float32(values) if self.single else values
@@ -102,7 +112,7 @@ class OneHot:
 
     type: ClassVar[str] = "category"
     column: str
-    levels: list[str]
+    levels: list
 
     @cached_property
     def names(self) -> list[str]:
@@ -115,8 +125,9 @@ class OneHot:
     @cached_property
     def known_codes(self) -> dict[str | None, int]:
         """The code of a cell that is spelled as a level, or is missing. No other cell has a say in it."""
-        cells = [*self.levels, None]
-        return dict(zip(cells, self._read(pd.Series(cells, dtype=object)).tolist(), strict=True))
+        *codes, missing = self._read(pd.Series([*self.levels, np.nan], dtype=object)).tolist()
+        # Where `None` is a level, its type tells what a missing cell means, so there is no one code.
+        return dict(zip(self.levels, codes, strict=True)) | {None: -1 if None in self.levels else missing}
 
     def _read(self, column: pd.Series) -> np.ndarray:
         """Each row's place in `names`, or -1."""
@@ -151,7 +162,7 @@ class Category(OneHot):
 
     def _read(self, column: pd.Series) -> np.ndarray:
         known = {fold(level): code for code, level in enumerate(self.levels)}
-        return look_up(column, known, missing=len(self.levels) if self.flagged else -1)
+        return look_up(column, known, missing=len(self.levels) if self.flagged else -1, same=_by_value)
 
 
 @dataclass
@@ -188,7 +199,7 @@ class Buckets:
         return f"number cut at {', '.join(f'{edge:g}' for edge in self.edges)}"
 
     def encode(self, column: pd.Series) -> Encoded:
-        values = finite(column, parse_numbers(column, (self.edges[0], self.edges[-1])), "number")
+        values = finite(column, numbers_as_trained(column, (self.edges[0], np.inf)), "number")
         missing = np.isnan(values)
         bucket = np.where(missing, -1, np.searchsorted(self.edges, values))[:, None]
         positions = np.arange(len(self.names))
@@ -231,13 +242,12 @@ class Levels(OneHot):
     """One-hot values of a typed column, then a flag for a missing one. Any other value is all zeros.
 
     Unlike a `Category`, it keeps `a` and `A` apart and can have a level `NA`, as other libraries' models do.
+    If it is `exact`, no other spelling finds a level, and Python's `None` can be a level of its own.
     """
 
-    @staticmethod
-    def spelled(cell: Any) -> str:
-        """One name for a number, since a missing value turns a column's integers into floats."""
-        is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and float(cell).is_integer()
-        return str(int(cell) if is_whole else cell)
+    exact: bool = False
+
+    spelled = staticmethod(as_text)
 
     @cached_property
     def names(self) -> list[str]:
@@ -247,14 +257,29 @@ class Levels(OneHot):
         return f"category with {len(self.levels)} levels"
 
     def _read(self, column: pd.Series) -> np.ndarray:
-        rows, cells = pd.factorize(column)
-        texts = pd.Series([self.spelled(cell) for cell in cells], dtype=object, name=self.column)
-        exact = {level: code for code, level in enumerate(self.levels)}
-        codes = np.array([exact.get(text, -1) for text in texts], np.int64)
-        if (other := codes < 0).any():  # a file may spell a level otherwise, or a missing value
-            folded = {str(name): code for name, code in regrouped(exact, fold).items()}
-            codes[other] = look_up(texts[other], folded, missing=len(self.levels))
-        return np.append(codes, len(self.levels))[rows]
+        missing = len(self.levels)
+        known = {level: code for code, level in enumerate(self.levels) if level is not None}
+        rows, cells = pd.factorize(column.map(as_text, na_action="ignore") if is_mixed(column) else column)
+        texts = pd.Series([as_text(cell) for cell in cells], dtype=object, name=self.column)
+        codes = np.array([known.get(text, -1) for text in texts], np.int64)
+        if (other := codes < 0).any():
+            texts.attrs = column.attrs
+            codes[other] = self._respelled(texts[other], known)
+        codes = np.append(codes, missing)[rows]
+        if None in self.levels and column.dtype == object:
+            codes[[cell is None for cell in column]] = self.levels.index(None)
+        return codes
+
+    def _respelled(self, texts: pd.Series, known: dict[str, int]) -> np.ndarray:
+        """The codes of texts that are no level as they stand."""
+        missing = len(self.levels)
+        if not self.exact:
+            return look_up(texts, regrouped(known, fold), missing, same=_by_value)
+        if spelling_of(texts).separator is None:
+            return np.where(texts == "", missing, -1)
+        # A file has only words for a missing value, and its cells come without the spaces around them.
+        trimmed = regrouped(known, str.strip)
+        return np.array([trimmed.get(text, missing if text.lower() in MISSING else -1) for text in texts])
 
 
 @dataclass
@@ -296,22 +321,34 @@ def rounded_to_float32(values: np.ndarray) -> np.ndarray:
     return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64)
 
 
-def values_in(column: pd.Series, type: str, span: tuple[float, float] | None = None) -> np.ndarray:
+def values_in(column: pd.Series, type: str, span: Span | None = None) -> np.ndarray:
     """As float64, with NaN where missing. They may be infinite."""
-    values, unreadable = _parse(column, type, span, None)
+    values, unreadable = _as_trained(column, type, span)
     finite(column, (np.zeros(len(column)), unreadable), type)
     return values
 
 
-def _parse(column: pd.Series, type: str, span: tuple[float, float] | None, day_first: bool | None) -> Parsed:
+def _as_trained(
+    column: pd.Series, type: str, span: Span | None, day_first: bool | None = None, mark: str | None = None
+) -> Parsed:
     if type == "date":
-        return parse_dates(column, day_first, span or USUAL_SPAN)
-    values, unreadable = parse_numbers(column, span)
-    if type == "boolean" and unreadable.any():
-        truth, not_boolean = parse_booleans(column)
-        values = np.where(unreadable, truth, values)
-        unreadable = unreadable & not_boolean
-    return values, unreadable
+        return dates_as_trained(column, span or USUAL_SPAN, day_first, dotted=bool(mark))
+    return _or_booleans(column, type, numbers_as_trained(column, span, mark))
+
+
+def _or_booleans(column: pd.Series, type: str, numbers: Parsed) -> Parsed:
+    values, unreadable = numbers
+    if type != "boolean" or not unreadable.any():
+        return numbers
+    truth, not_boolean = parse_booleans(column)
+    return np.where(unreadable, truth, values), unreadable & not_boolean
+
+
+def _by_value(text: str) -> str:
+    """The same for a level in any of its types: `true` and `1`, or 0.1 in float32 and in float64."""
+    if re.fullmatch(r"-?[0-9]{1,6}\.[0-9]+", text):
+        return str(np.float32(text))
+    return {"true": "1", "false": "0"}.get(text, text)
 
 
 Feature = Scalar | Category | Buckets | Text | Levels | Ranks

@@ -29,6 +29,7 @@ from derand_torch.tables.values import parse_numbers, to_keys, without_words
 GROUP = "group"
 # Format 1 has no such fields, so each is written only where it is in use.
 _FORMAT_2_FIELDS = ("weight", "missing")
+_FORMAT_3_FIELDS = ("mark", "exact")  # of features
 _UNKNOWN = "Missing values, or ones unseen or rare in training, are encoded as unknown"
 _FAR = "Values lie far outside the range of training, so check their unit"
 
@@ -49,6 +50,8 @@ class Schema:
     @property
     def format_version(self) -> int:
         """The oldest saved format that can hold this schema."""
+        if any(getattr(feature, name, None) for feature in self.features for name in _FORMAT_3_FIELDS):
+            return 3
         names = [*self.target.codes]
         names += [level for each in self.features if isinstance(each, Category) for level in each.levels]
         names += [
@@ -186,8 +189,8 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         features = [{"encoding": type(feature).__name__, **asdict(feature)} for feature in self.features]
-        fields = asdict(self) | {"features": features}
-        return {name: value for name, value in fields.items() if value or name not in _FORMAT_2_FIELDS}
+        features = [_in_use(fields, _FORMAT_3_FIELDS) for fields in features]
+        return _in_use(asdict(self) | {"features": features}, _FORMAT_2_FIELDS)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -220,6 +223,10 @@ class Schema:
                 f"training, and the model needs groups. {nearest(names[rows[first]], self.levels[GROUP])}"
             )
         return codes
+
+
+def _in_use(fields: dict[str, Any], optional: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value or name not in optional}
 
 
 def with_missing(frame: pd.DataFrame, columns: Iterable[str], words: list[str]) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from derand_torch.saving.model import Model
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
 from derand_torch.tables.text import find_columns
-from derand_torch.tables.values import finite, parse_numbers
+from derand_torch.tables.values import finite, numbers_as_trained
 
 _NUMBERS = 2**23  # encoded at once: one-hot columns make a chunk many times wider than its file
 
@@ -63,5 +63,5 @@ def _pieces(model: Model, chunk: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 
 def _as_numbers(frame: pd.DataFrame) -> pd.DataFrame:
-    columns = {name: finite(frame[name], parse_numbers(frame[name]), "number") for name in frame}
+    columns = {name: finite(frame[name], numbers_as_trained(frame[name]), "number") for name in frame}
     return pd.DataFrame(columns, frame.index)

@@ -12,7 +12,7 @@ from derand_torch.atomic import staged
 from derand_torch.errors import DerandError
 from derand_torch.saving.tree import flatten, unflatten
 
-FORMAT_VERSION = 2  # the newest that can be read
+FORMAT_VERSION = 3  # the newest that can be read
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 

@@ -11,7 +11,7 @@ from derand_torch.errors import DerandError
 from derand_torch.tables.options import option
 from derand_torch.tables.spelling import spelling_of
 from derand_torch.tables.text import MISSING, PLACEHOLDERS, cell, distinct, is_temporal, matches, to_arrow
-from derand_torch.tables.values import Parsed, per_row
+from derand_torch.tables.values import Parsed, Span, per_row
 
 SPREADSHEET_1970 = 25_569  # spreadsheets count days from the end of 1899
 USUAL_SPAN = (-10_958.0, 25_566.0)  # 1940 to 2039, for two-digit years
@@ -38,33 +38,47 @@ def has_short_years(column: pd.Series) -> bool:
     return bool(matches(distinct(column)[1], _SHORT_YEAR).any())
 
 
-def parse_dates(
-    column: pd.Series,
-    trained_order: bool | None = None,
-    span: tuple[float, float] | None = None,
-    strict: bool = True,
-) -> Parsed:
-    """`trained_order` settles `01/02/2024` where the column does not.
+def has_dots(column: pd.Series) -> bool:
+    return bool(_year_last(distinct(column)[1])[3].any())
 
-    A column known to hold dates has a `span`. A two-digit year lies in the century nearest to it, and a
-    number such as 45316 is a spreadsheet's date. Unless `strict`, an order in doubt is no error.
+
+def parse_dates(column: pd.Series, strict: bool = True) -> Parsed:
+    """`01/02/2024` is settled by the user's word or the column's other cells.
+
+    Unless `strict`, an order in doubt is no error.
     """
+    order = date_order(column)
+    return _dates(column, order, order is not None, None, strict)
+
+
+def dates_as_trained(column: pd.Series, span: Span, day_first: bool | None, dotted: bool = False) -> Parsed:
+    """`01/02/2024` is settled by the user's word or the order of training, which was perhaps `dotted`.
+
+    A two-digit year lies in the century nearest to the `span`, and 45316 is a spreadsheet's date.
+    """
+    if (stated := spelling_of(column).stated.day_first) is not None:
+        return _dates(column, stated, True, span, strict=True)
+    return _dates(column, day_first, dotted, span, strict=True)
+
+
+def _dates(column: pd.Series, order: bool | None, for_dots: bool, span: Span | None, strict: bool) -> Parsed:
+    """Dates with dots have the day first, unless the `order` is `for_dots` too."""
     if is_temporal(array := to_arrow(column)):
         return _days(pd.to_datetime(array.to_pandas(), utc=True)), np.zeros(len(column), bool)
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
     where, first, second, dotted = _year_last(texts)
-    day_first = first > 12
-    ambiguous = (first <= 12) & (second <= 12) & (first != second)
-    if strict and ambiguous.any():
-        # Dots go with the day first wherever they are used.
-        hints = (date_order(column), dotted.all() or None, trained_order)
-        order = next((bool(hint) for hint in hints if hint is not None), None)
-        if order is None or (hints[0] is None and _orders(column, texts)):
+    twofold = (first <= 12) & (second <= 12) & (first != second)
+    by_dots = dotted & (not for_dots)
+    day_first = np.where(twofold, by_dots | bool(order), first > 12)
+    if strict and twofold.any() and spelling_of(column).stated.day_first is None:
+        in_doubt = ~by_dots & (order is None)
+        for shown in _orders(column, texts):
+            in_doubt |= day_first != shown
+        if (in_doubt := in_doubt & twofold).any():
             raise DerandError(
-                f"{cell(column, np.isin(codes, np.flatnonzero(where)[ambiguous]))}, where the day or the "
+                f"{cell(column, np.isin(codes, np.flatnonzero(where)[in_doubt]))}, where the day or the "
                 f"month could come first. Set {option('day_first')} to true or false."
             )
-        day_first |= ambiguous & order
 
     spelled = texts.to_numpy(zero_copy_only=False)
     month_first = [
@@ -94,8 +108,12 @@ def _parse(texts: pa.Array) -> np.ndarray:
     spelled = texts.to_numpy(zero_copy_only=False)
     days = np.full(len(texts), np.nan)
     others = rf"{_YEAR_FIRST}|{_WHOLE_MONTH}|(?:\d+/\d+/|{_WORDED_DAY})\d{{4}}{_TIME}"
-    for layout, pattern in (("ISO8601", _YEAR_FIRST), ("mixed", others)):
+    # Apart from those with a time zone, which some versions of pandas carry over to the next date.
+    without_zone = r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}(?:[ T][\d:.]+)?|" + rf"{_YEAR}\d{{4}}"
+    for layout, pattern in (("ISO8601", without_zone), ("ISO8601", _YEAR_FIRST), ("mixed", others)):
         pending = matches(texts, pattern) & np.isnan(days)
+        if not pending.any():
+            continue
         with warnings.catch_warnings(action="ignore"):  # what pandas cannot read is reported by the caller
             days[pending] = _days(pd.to_datetime(spelled[pending], format=layout, errors="coerce", utc=True))
     return days

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from derand_torch.tables.text import matches, tidy
+from derand_torch.tables.text import flags, matches, tidy
 
 _GAPS = " '’\u00a0\u202f\u2009"
 _OTHER_MARK = {".": ",", ",": "."}
@@ -15,6 +15,8 @@ _NUMBER = {
     rf"|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
     for mark, other in _OTHER_MARK.items()
 }
+_PLAIN = r"-?[0-9]+(?:\.[0-9]+(?:[eE][+-][0-9]+)?)?"
+PLAIN_TWOFOLD = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"
 _INFINITY = r"[+-]?(?i:inf|infinity)"
 # Those who pay in these mostly write 1.234 for a thousand and more.
 COMMA_CURRENCY = r"R\$|[€₺₫₽₴]|[Kk]r\.?|zł|Kč|Ft|lei|Rp|EUR|BRL|SEK|NOK|DKK|PLN|CZK|HUF"
@@ -26,6 +28,12 @@ _MONEY = rf"[{_GAPS}]*(?:{_CURRENCY})[{_GAPS}]*"
 
 def readings(texts: pa.Array) -> list[np.ndarray]:
     """Each text's value with a decimal point, and with a decimal comma; NaN where it has none."""
+    if matches(texts, _PLAIN).all():  # the common case, and far faster
+        point = texts.cast(pa.float64()).to_numpy()
+        comma = np.where(flags(pc.match_substring(texts, ".")), np.nan, point)
+        twofold = matches(texts, PLAIN_TWOFOLD)
+        comma[twofold] = (1000 * point[twofold]).round()
+        return [point, comma]
     texts = pc.utf8_normalize(texts, "NFKC")  # full-width digits, and spaces that do not break
     divisor = np.where(matches(texts, ".*%"), 100.0, 1.0)
     for pattern, replacement in (

@@ -60,13 +60,13 @@ def read_chunks(
     start = 0
     spelling = None
     with _readable(path):
-        tables, usual_marks = _tables(path, options, expected, headerless, as_typed)
+        tables, separator = _tables(path, options, expected, headerless, as_typed)
         for table in _with_unique_names(path, filter(len, tables)):
             frame = table.to_pandas(
                 types_mapper=pd.ArrowDtype if as_typed else _DTYPES.get, ignore_metadata=True
             )
             frame.index = pd.RangeIndex(start, start := start + len(frame))
-            spelling = spelling or Spelling(options, usual_marks, frame.copy(deep=False))
+            spelling = spelling or Spelling(options, separator, frame.copy(deep=False))
             frame.attrs = {"spelling": spelling}
             yield frame
     if not start:
@@ -120,18 +120,16 @@ def _magic(path: Path) -> bytes:
 def _tables(
     path: Path, options: ReadOptions, expected: Sequence[str], headerless: Sequence[str], as_typed: bool
 ) -> tuple[Iterator[pa.Table], str]:
-    """The file's chunks, and the marks that this kind of file uses as 1,234.5 does."""
+    """The file's chunks, and its separator as `Spelling` holds it."""
     magic = _magic(path)
     if magic == b"PAR1":
-        return _parquet_tables(path), ".,"
+        return _parquet_tables(path), ","
     names = () if options.header_row == 0 or is_numbered(headerless) else expected
     if magic == b"PK\x03\x04":
         rows = sheet_rows(path, options.sheet, names, as_typed)
         return _row_tables(path, rows, options, expected, headerless, as_typed, padded=True), ""
     rows, separator = text_rows(path, options, names, as_typed)
-    # A program that writes decimal commas rarely separates cells with commas.
-    marks = ".," if separator == "," else ""
-    return _row_tables(path, rows, options, expected, headerless, as_typed), marks
+    return _row_tables(path, rows, options, expected, headerless, as_typed), separator
 
 
 def _parquet_tables(path: Path) -> Iterator[pa.Table]:

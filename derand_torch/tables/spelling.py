@@ -13,7 +13,7 @@ from derand_torch.tables.text import distinct
 @dataclass(frozen=True, eq=False)
 class Spelling:
     stated: ReadOptions = DETECT
-    usual_marks: str = "."  # where nothing else tells, these are read as in 1,234.5
+    separator: str | None = None  # a comma for Parquet too, "" for a workbook, and None for a user's frame
     first_chunk: pd.DataFrame | None = None
 
     def __deepcopy__(self, memo: dict) -> Self:

@@ -4,7 +4,9 @@ import csv
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -89,13 +91,25 @@ def column_of(frame: pd.DataFrame, name: str) -> pd.Series:
     return frame[find_columns([name], frame.columns)[0]]
 
 
+def is_mixed(column: pd.Series) -> bool:
+    """Whether it holds Python objects of several types, of which Arrow would make one."""
+    return column.dtype == object and len(set(map(type, column.dropna().to_numpy()))) > 1
+
+
+def as_text(cell: object) -> str:
+    """One text for a number, since a missing value turns a column's integers into floats."""
+    is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and float(cell).is_integer()
+    return str(int(cell) if is_whole else cell)  # type: ignore[call-overload]
+
+
 def to_arrow(column: pd.Series) -> pa.Array:
-    try:
-        array = pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Python objects of mixed types
-        array = pa.array(
-            [None if gap else str(cell) for cell, gap in zip(column, column.isna(), strict=True)]
-        )
+    array = None
+    if not is_mixed(column):
+        with suppress(pa.ArrowException, OverflowError):
+            array = pa.array(column, from_pandas=True)
+    if array is None:
+        cells = zip(column, column.isna(), strict=True)
+        array = pa.array([None if is_missing else as_text(cell) for cell, is_missing in cells])
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array

@@ -1,10 +1,15 @@
-"""Raw columns as numbers, booleans and levels. No other column has a say in how one is read."""
+"""Raw columns as numbers, booleans, levels and keys.
+
+Training judges a column by all its cells. A trained model reads each cell by itself, so the other cells can
+get a file refused, but never change what a cell means.
+"""
 
 import hashlib
 import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from numbers import Real
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,6 +19,7 @@ import pyarrow.compute as pc
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.tables.numerals import (
     COMMA_CURRENCY,
+    PLAIN_TWOFOLD,
     decimal_marks,
     marks_by_padding,
     plain_number,
@@ -29,6 +35,7 @@ from derand_torch.tables.text import (
     distinct,
     flags,
     fold,
+    is_mixed,
     is_temporal,
     matches,
     tidy,
@@ -38,7 +45,10 @@ from derand_torch.tables.text import (
 TRUTH_WORDS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 TRUTH = TRUTH_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}  # a letter alone may mean something else: `F`
 _PERCENT_RATIO = 10  # halfway, in orders of magnitude, between the two readings of a percentage
+_THOUSANDS_RATIO = 32  # and between those of `1.250`
 
+Key = TypeVar("Key", bound=Hashable)
+Span = tuple[float, float]  # the least and the greatest value of training
 Parsed = tuple[np.ndarray, np.ndarray]  # float64 values, NaN where missing; and which cells were unreadable
 
 
@@ -52,13 +62,54 @@ def to_numbers(column: pd.Series) -> np.ndarray | None:
     return None if unreadable.any() else values
 
 
-def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, strict: bool = True) -> Parsed:
-    """`1,234` is settled by the user's word, the column, the `span` seen in training, or the kind of file.
+def parse_numbers(column: pd.Series, span: Span | None = None, strict: bool = True) -> Parsed:
+    """`1,234` is settled by the user's word, the column's other cells, the `span`, or the kind of file.
 
     Unless `strict`, a mark that is still in doubt is no error.
     """
+
+    def marks(texts: pa.Array, point: np.ndarray, comma: np.ndarray) -> np.ndarray:
+        if shown := _shown_marks(column):
+            return np.full(len(texts), shown.pop() if len(shown) == 1 else "")
+        if span:
+            return _marks_as_trained(column, texts, point, comma, span, None)
+        is_plain_file = spelling_of(column).separator in (",", None)
+        return np.where(is_plain_file & _is_usual(column, texts), ".", "")
+
+    return _numbers(column, marks, span, strict)
+
+
+def numbers_as_trained(column: pd.Series, span: Span | None = None, mark: str | None = None) -> Parsed:
+    """`1,234` is settled by the user's word, training's decimal `mark` and `span`, or the kind of file."""
+
+    def marks(texts: pa.Array, point: np.ndarray, comma: np.ndarray) -> np.ndarray:
+        if stated := spelling_of(column).stated.decimal:
+            return np.full(len(texts), stated)
+        chosen = _marks_as_trained(column, texts, point, comma, span, mark)
+        for shown in _shown_marks(column):
+            chosen[chosen != shown] = ""
+        return chosen
+
+    return _numbers(column, marks, span, strict=True)
+
+
+def mark_to_save(column: pd.Series) -> str | None:
+    """The decimal mark of a training column, if `numbers_as_trained` could not do without it."""
+    if not pd.api.types.is_string_dtype(column.dtype) or len(shown := _shown_marks(column)) != 1:
+        return None
+    separator = spelling_of(column).separator
+    plain = PLAIN_TWOFOLD if separator in (",", None) else ""
+    texts = distinct(column)[1]
+    in_doubt = matches(texts, r"\D*[1-9]\d{0,2}[.,]\d{3}\D*") & ~matches(texts, plain)
+    return shown.pop() if shown == {","} or separator == ";" or in_doubt.any() else None
+
+
+def _numbers(column: pd.Series, marks: Callable[..., np.ndarray], span: Span | None, strict: bool) -> Parsed:
+    """`marks` gets the texts that have two readings, and both. It gives each one's decimal mark, or ""."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return column.to_numpy(np.float64), np.zeros(len(column), bool)
+    if is_mixed(column):  # a number among texts has one reading only
+        column = column.map(lambda cell: f"{float(cell):.17e}" if isinstance(cell, Real | np.bool_) else cell)
     array = to_arrow(column)
     if is_temporal(array):
         return np.full(len(array), np.nan), flags(array.is_valid())
@@ -66,42 +117,89 @@ def parse_numbers(column: pd.Series, span: tuple[float, float] | None = None, st
     if any(test(array.type) for test in numeric):
         values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return values, np.zeros(len(values), bool)
+
     codes, texts = distinct(column, MISSING + PLACEHOLDERS)
-    spelling = spelling_of(column)
-    with suppress(pa.ArrowInvalid):  # the common case, and far faster
-        values = texts.cast(pa.float64()).to_numpy()
-        if not _may_be_thousands(column, texts, span):
-            return per_row(values, codes)
     point, comma = readings(texts)
     values = np.where(np.isnan(point), comma, point)
     _check_percentages(column, texts, values, span)
-    ambiguous = np.isfinite(point) & np.isfinite(comma) & (point != comma)
-    if not ambiguous.any():
-        return per_row(values, codes)
-
-    marks = _marks(column, texts)
-    if len(marks) == 1:
-        return per_row(np.where(ambiguous & ("," in marks), comma, values), codes)
-    if span and not marks:
-        low = span[0] - abs(span[0]) / 2
-        high = span[1] + abs(span[1]) / 2
-        point_fits, comma_fits = ((low <= reading) & (reading <= high) for reading in (point, comma))
-        values = np.where(ambiguous & comma_fits & ~point_fits, comma, values)
-        ambiguous &= point_fits == comma_fits
-    if spelling.usual_marks and not marks:
-        euros = matches(texts, f".*(?:{COMMA_CURRENCY}).*") & matches(texts, r".*\d\.\d.*")
-        ambiguous &= euros | ~matches(texts, f".*[{spelling.usual_marks}].*")
-    if strict and ambiguous.any():
-        raise DerandError(
-            f"{cell(column, np.append(ambiguous, False)[codes])}, where the mark could separate decimals "
-            f"or thousands. Set {option('decimal')} to point or comma."
-        )
+    twofold = np.isfinite(point) & np.isfinite(comma) & (point != comma)
+    if twofold.any():
+        chosen = np.full(len(texts), ".")
+        chosen[twofold] = marks(texts.filter(twofold), point[twofold], comma[twofold])
+        if strict and (chosen == "").any():
+            raise _mark_in_doubt(column, np.append(chosen == "", False)[codes])
+        values = np.where(chosen == ",", comma, values)
     return per_row(values, codes)
 
 
-def _check_percentages(
-    column: pd.Series, texts: pa.Array, values: np.ndarray, span: tuple[float, float] | None
-) -> None:
+def _marks_as_trained(
+    column: pd.Series,
+    texts: pa.Array,
+    point: np.ndarray,
+    comma: np.ndarray,
+    span: Span | None,
+    mark: str | None,
+) -> np.ndarray:
+    """Each text's decimal mark, or "", whatever the other texts are."""
+    separator = spelling_of(column).separator
+    point_fits = _fits(point, span, 1.5)
+    comma_fits = _fits(comma, span, 1.5)
+    by_span = np.select([point_fits == comma_fits, point_fits], ["", "."], ",")
+    if span and separator == ";":  # such files mostly have decimal commas, which whole numbers bear out
+        has_whole_ends = (np.round(span) == span).all()
+        by_span[(by_span == "") & ((comma == comma.round()) == has_whole_ends)] = ","
+
+    presumed = np.full(len(texts), mark) if mark else np.where(_is_usual(column, texts), ".", "")
+    is_far = ~_fits(np.where(presumed == ",", comma, point), span, _THOUSANDS_RATIO)
+    overruled = is_far & (point_fits != comma_fits)
+    if not mark and separator in (",", None):
+        is_plain = matches(texts, PLAIN_TWOFOLD)
+        if (doubts := overruled & is_plain).any():
+            message = (
+                f"Column {column.name!r} has {texts[doubts.argmax()].as_py()}, which is far below the range "
+                f"of training. If its point separates thousands, set {option('decimal')} to comma."
+            )
+            warnings.warn(message, DerandWarning, stacklevel=2)
+        overruled &= ~is_plain
+    return np.where((presumed == "") | overruled, by_span, presumed)
+
+
+def _fits(values: np.ndarray, span: Span | None, slack: float) -> np.ndarray:
+    """Whether training saw such sizes. A far smaller number is less odd than a far larger one."""
+    low, high = span or (-np.inf, np.inf)
+    least = max(low, -high, 0)
+    return (least / _THOUSANDS_RATIO <= np.abs(values)) & (np.abs(values) <= slack * max(-low, high))
+
+
+def _is_usual(column: pd.Series, texts: pa.Array) -> np.ndarray:
+    """Which texts have their mark as in 1,234.5, if nothing but the kind of file tells."""
+    separator = spelling_of(column).separator
+    if separator in (";", ""):
+        return np.zeros(len(texts), bool)
+    # A program that writes decimal commas rarely separates cells with commas.
+    has_point = matches(texts, r".*\d\.\d.*")
+    return np.where(has_point, ~matches(texts, f".*(?:{COMMA_CURRENCY}).*"), separator == ",")
+
+
+def _shown_marks(column: pd.Series) -> set[str]:
+    """The decimal mark that the user stated, or else those that the column shows."""
+    spelling = spelling_of(column)
+    if spelling.stated.decimal:
+        return {spelling.stated.decimal}
+    evidence = spelling.evidence(column.name, distinct(column, MISSING + PLACEHOLDERS)[1])
+    return decimal_marks(evidence) or (
+        set() if spelling.separator in (",", None) else marks_by_padding(evidence)
+    )
+
+
+def _mark_in_doubt(column: pd.Series, where: np.ndarray) -> DerandError:
+    return DerandError(
+        f"{cell(column, where)}, where the mark could separate decimals or thousands. "
+        f"Set {option('decimal')} to point or comma."
+    )
+
+
+def _check_percentages(column: pd.Series, texts: pa.Array, values: np.ndarray, span: Span | None) -> None:
     """`12%` is 0.12, which is wrong if training, or the rest of the column, writes the same as `12`."""
     has_sign = matches(texts, ".*%") & np.isfinite(values)
     plain = values[~has_sign & np.isfinite(values)]
@@ -115,27 +213,6 @@ def _check_percentages(
             "If they are in the same unit, remove the signs."
         )
         warnings.warn(message, DerandWarning, stacklevel=3)
-
-
-def _may_be_thousands(column: pd.Series, texts: pa.Array, span: tuple[float, float] | None) -> bool:
-    """Whether a point in these texts, which Python reads as numbers, might not be a decimal point."""
-    spelling = spelling_of(column)
-    if not matches(texts, r"[+-]?[1-9]\d{0,2}\.\d{3}").any():
-        return False
-    if spelling.stated.decimal:
-        return spelling.stated.decimal == ","
-    if matches(texts, r".*\.(?:\d\d?|\d{4,})").any():
-        return False
-    return span is not None or "." not in spelling.usual_marks or _marks(column, texts) == {","}
-
-
-def _marks(column: pd.Series, texts: pa.Array) -> set[str]:
-    """The decimal mark that the user stated, or else those that the column shows."""
-    spelling = spelling_of(column)
-    if spelling.stated.decimal:
-        return {spelling.stated.decimal}
-    evidence = spelling.evidence(column.name, texts)
-    return decimal_marks(evidence) or (set() if spelling.usual_marks else marks_by_padding(evidence))
 
 
 def per_row(values: np.ndarray, codes: np.ndarray) -> Parsed:
@@ -190,7 +267,7 @@ def to_levels(column: pd.Series) -> pd.Categorical:
     ['17', '17', '1']
     """
     codes, texts = distinct(column)
-    mark = _mark(column, texts)
+    mark = "," if _twofold(column, texts).any() and _shown_marks(column) == {","} else "."
     typed = texts.to_pylist()
     zeros_matter = matches(texts, r"0\d.*|.*[.,][1-9]0").any()
     is_numeric = not zeros_matter and all(plain_number(text) for text in typed)
@@ -204,34 +281,44 @@ def to_levels(column: pd.Series) -> pd.Categorical:
     return pd.Categorical.from_codes(recoded, pd.Index([names[key] for key in position], dtype=object))
 
 
-def look_up(column: pd.Series, codes: dict[str, int], missing: int = -1) -> np.ndarray:
+def look_up(
+    column: pd.Series, codes: dict[str, int], missing: int = -1, same: Callable[[str], Hashable] = str
+) -> np.ndarray:
     """Each row's entry in `codes`, whose keys are folded; -1 where there is none.
 
-    A number that is not there as typed finds its other spelling, since spreadsheets drop zeros.
+    A number that is not there as typed finds its other spelling, since spreadsheets drop zeros. So does any
+    text to which `same` gives the same value.
     """
     rows, texts = distinct(column)
     typed = texts.to_pylist()
-    found = [codes.get(fold(text)) for text in typed]
-    if None in found:
-        mark = _mark(column, texts)
-        by_number = regrouped(codes, plainly)
-        found = [codes.get(fold(text), by_number.get(fold(plainly(text, mark)), -1)) for text in typed]
+    found = [codes.get(fold(text), -1) for text in typed]
+    if -1 in found:
+        loose = regrouped(codes, lambda name: same(plainly(name)))
+        spelling = spelling_of(column)
+        marks = spelling.stated.decimal or (",." if spelling.separator == ";" else ".,")
+        for place, is_twofold in enumerate(_twofold(column, texts)):
+            for mark in marks if is_twofold else ".":
+                if found[place] < 0:
+                    found[place] = loose.get(same(fold(plainly(typed[place], mark))), -1)
     return np.array([*found, missing])[rows]
 
 
-def regrouped(codes: dict[str, int], key: Callable[[str], Hashable]) -> dict[Hashable, int]:
+def regrouped(codes: dict[str, int], key: Callable[[str], Key]) -> dict[Key, int]:
     """The codes by a looser key; -1 where that leaves a choice."""
-    found: dict[Hashable, int] = {}
+    found: dict[Key, int] = {}
     for name, code in codes.items():
         loose = key(name)
         found[loose] = code if found.get(loose, code) == code else -1
     return found
 
 
-def _mark(column: pd.Series, texts: pa.Array) -> str:
-    """The decimal mark with which to respell a column's numbers."""
-    in_doubt = pd.api.types.is_string_dtype(column.dtype) and matches(texts, r"[^.,]+[.,]\d{3}").any()
-    return "," if in_doubt and _marks(column, texts) == {","} else "."
+def _twofold(column: pd.Series, texts: pa.Array) -> np.ndarray:
+    """Which texts are like `1.250`, and were not numbers in the first place."""
+    found = matches(texts, r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+    if found.any():
+        written = [cell.strip() for cell in column.unique() if isinstance(cell, str)]
+        found &= flags(pc.is_in(texts, pa.array(written, pa.string())))
+    return found
 
 
 def to_keys(column: pd.Series) -> np.ndarray:
@@ -241,8 +328,12 @@ def to_keys(column: pd.Series) -> np.ndarray:
     codes, texts = distinct(column)
     if (codes < 0).any():
         raise DerandError(f"{cell(column, codes < 0)}, but every row needs a key. Fill it in.")
-    mark = _mark(column, texts)
-    return np.array([_key(fold(plainly(text, mark))) for text in texts.to_pylist()], np.int64)[codes]
+    stated = spelling_of(column).stated.decimal
+    twofold = _twofold(column, texts)
+    if twofold.any() and not stated and _shown_marks(column) == {","}:
+        raise _mark_in_doubt(column, twofold[codes])
+    marks = np.where(twofold, stated or ".", ".").tolist()
+    return np.array([_key(fold(text)) for text in map(plainly, texts.to_pylist(), marks)], np.int64)[codes]
 
 
 def _key(text: str) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
+from derand_torch.tables.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings(
     "error::derand_torch.errors.DerandWarning",
@@ -121,7 +122,9 @@ def test_training(form, clean, loans, tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 def test_prediction(form, clean, loans, tmp_path):
     FORMS[form](loans, path := tmp_path / "loans")
-    (frame,), test = clean.schema.read(path), clean.splits["test"]
+    # Training wrote its years first, so it does not tell what 05/03/2022 is.
+    options = ReadOptions(day_first={"day first": True, "month first": False}.get(form))
+    (frame,), test = clean.schema.read(path, options), clean.splits["test"]
     y, attributes = clean.schema.labelled(frame)
     assert torch.equal(clean.schema.encode(frame)[0][test.rows], test.x)
     assert torch.equal(y[test.rows], test.y)

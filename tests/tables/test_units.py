@@ -7,16 +7,24 @@ import pytest
 
 from derand_torch.errors import DerandWarning
 from derand_torch.tables.reader import read_table
-from derand_torch.tables.values import parse_numbers
+from derand_torch.tables.values import numbers_as_trained, parse_numbers
 
 
-@pytest.mark.parametrize("separator", [",", ";"])
+@pytest.mark.parametrize("separator", ["\t", ";"])
 @pytest.mark.parametrize(("span", "expected"), [((4e3, 9e4), [53004, 7120]), ((4, 90), [53.004, 7.12])])
-def test_the_trained_range_settles_a_point_in_any_kind_of_file(tmp_path, separator, span, expected):
+def test_the_trained_range_settles_a_point_unless_cells_are_parted_by_commas(
+    tmp_path, separator, span, expected
+):
     (path := tmp_path / "rows.csv").write_text(
         f"income{separator}town\n53.004{separator}a\n7.120{separator}b\n"
     )
-    assert parse_numbers(read_table(path).income, span)[0].tolist() == expected
+    assert numbers_as_trained(read_table(path).income, span)[0].tolist() == expected
+
+
+def test_a_point_among_commas_is_decimal_and_a_doubt_is_stated(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("income,town\n53.004,a\n")
+    with pytest.warns(DerandWarning, match=r"53\.004, which is far below the range of training.*--decimal"):
+        assert numbers_as_trained(read_table(path).income, (4e3, 9e4))[0].tolist() == [53.004]
 
 
 @pytest.mark.parametrize(("cells", "span"), [(["53.7%", "12%"], (0, 60)), (["53.7", "41", "12%"], None)])
