@@ -1,6 +1,8 @@
 """Reads the boosted trees of scikit-learn, LightGBM and XGBoost. It imports neither of the last two."""
 
 import json
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +18,8 @@ from derand_torch.conversion.preprocessing import Step, Unconvertible
 from derand_torch.fitting.boosted.histogram_trees import RawTest, Translation, histogram_trees
 from derand_torch.fitting.boosted.trees import Node, Split
 
+# The first versions that were not tested. A later one may store its trees in a way that would be misread.
+_TOO_NEW = {"lightgbm": (5, 0), "xgboost": (3, 5)}
 _LIGHTGBM_ZERO = float(np.float32(1e-35))
 _LIGHTGBM_INFINITY = 1e300
 
@@ -29,12 +33,14 @@ class Booster:
         roundings: What it does to a number before it compares it.
         missing: A number that it reads as missing.
         categories: By input, the values that it reads as 0, 1, ...
+        whole: How it makes a category's code of any other number, if it does.
     """
 
     trees: Callable[[Translation], list[list[Node]]]
     roundings: tuple[Step, ...] = ()
     missing: float = np.nan
     categories: dict[int, list[Any]] = field(default_factory=dict)
+    whole: Step | None = None
 
 
 def library_of(model: Any) -> set[str]:
@@ -48,11 +54,21 @@ def booster_of(model: Any, inputs: Any) -> Booster | None:
         return Booster(partial(histogram_trees, model))
     if isinstance(model, GradientBoostingClassifier):
         return Booster(partial(_classic_trees, model), roundings=(_single,))
+    for library in library_of(model) & _TOO_NEW.keys():
+        if _version(library) >= (limit := _TOO_NEW[library]):
+            raise Unconvertible(
+                f"it is of {library} {sys.modules[library].__version__}, and only versions before "
+                f"{limit[0]}.{limit[1]} are converted"
+            )
     if "lightgbm" in library_of(model):
         return _lightgbm(model, inputs)
     if "xgboost" in library_of(model):
         return _xgboost(model, inputs)
     return None
+
+
+def _version(library: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", sys.modules[library].__version__)[:2]))
 
 
 def _classic_trees(model: GradientBoostingClassifier, translate: Translation) -> list[list[Node]]:
@@ -102,6 +118,7 @@ def _lightgbm(model: Any, inputs: Any) -> Booster:
         roundings=(_single, _tiny_as_zero) if is_integer_array else (_tiny_as_zero,),
         missing=0.0 if model.booster_.params.get("zero_as_missing") else np.nan,
         categories=dict(zip(_categories_in(inputs), dump["pandas_categorical"] or [], strict=False)),
+        whole=np.trunc,
     )
 
 
@@ -129,7 +146,7 @@ def _xgboost(model: Any, inputs: Any) -> Booster:
         raise Unconvertible("it is not made of trees with one number in each leaf")
     rounds = int(learner["attributes"].get("best_iteration", booster.num_boosted_rounds() - 1)) + 1
     used = forest["trees"][: forest["iteration_indptr"][rounds]]
-    weights = gradient_booster.get("weight_drop", [1.0] * len(used))
+    weights = (gradient_booster | forest).get("weight_drop", [1.0] * len(used))  # of DART, in either place
     baselines = np.array(json.loads(learner["learner_model_param"]["base_score"]), float)
     if objective == "binary:logistic":
         baselines = logit(baselines)
@@ -142,11 +159,13 @@ def _xgboost(model: Any, inputs: Any) -> Booster:
         return outputs
 
     categories = _categories_in(inputs)
-    if categories and hasattr(booster, "get_categories"):  # since 3.1, it keeps those of training
+    if categories and _version("xgboost") >= (3, 1):  # which keeps those of training
         trained = booster.get_categories(export_to_arrow=True).to_arrow()
-        categories = {place: trained[place][1].to_pylist() for place in categories}
+        for place, given in categories.items():
+            if str(given).isascii() or _version("xgboost") >= (3, 4):  # before, it cuts names with accents
+                categories[place] = trained[place][1].to_pylist()
     missing = 0.0 if sparse.issparse(inputs) else float(np.float32(model.missing))
-    return Booster(trees, roundings=(_single,), missing=missing, categories=categories)
+    return Booster(trees, roundings=(_single,), missing=missing, categories=categories, whole=np.floor)
 
 
 def _xgboost_node(tree: dict[str, Any], node: int, weight: float, translate: Translation) -> Node:

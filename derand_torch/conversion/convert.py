@@ -12,8 +12,9 @@ import pandas as pd
 import torch
 
 from derand_torch.conversion.boosters import Booster, booster_of
+from derand_torch.conversion.checking import check_conversion
 from derand_torch.conversion.preprocessing import Reading, Step, Unconvertible, encoded, through
-from derand_torch.conversion.user_estimator import OwnModel, name_of, steps_of
+from derand_torch.conversion.user_estimator import OwnModel, is_one_column, name_of, places_in, steps_of
 from derand_torch.encoding.features import MAX_LEVELS, Feature, Levels, Ranks, Scalar, values_in
 from derand_torch.encoding.frames import as_frame, common_values, type_of
 from derand_torch.encoding.schema import Schema
@@ -23,6 +24,7 @@ from derand_torch.fitting.boosted.trees import MAX_MASK_BYTES, Node, compile_for
 from derand_torch.kernels.forest import Columns
 from derand_torch.kernels.heads import LabelModel, LinearLogits, TreeLogits
 from derand_torch.kernels.projection import Grid
+from derand_torch.tables.text import as_text
 
 _TREE_TOLERANCE = 1e-4
 _LINEAR_TOLERANCE = 1e-3  # exact products round the features to about a millionth of their range
@@ -46,39 +48,44 @@ class _Coded:
 
 
 def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
-    """The same probabilities from our kernels, as is checked on these rows; or else `Unconvertible`."""
-    frame = as_frame(X)
+    """The same probabilities from our kernels, as checked on these and made-up rows; or `Unconvertible`."""
     steps, last = steps_of(model.estimator)
+    if is_one_column(X):
+        raise Unconvertible("it reads one text or object a row, and not a table")
+    frame = as_frame(X)
     if model.encoding is not None:
         readings = encoded(model.encoding.features, frame)
     else:
-        columns = frame.columns.get_indexer(as_frame(model.inputs(frame)).columns)
-        readings = [Reading(int(column)) for column in columns]
+        types = [_number_type(dtype) for dtype in frame.dtypes]
+        readings = [Reading(column, types[column]) for column in places_in(model.estimator, frame)]
     inputs = model.inputs(X)
-    for step in steps:
-        readings = through(step, readings)
-        inputs = step.transform(inputs)
-    if len(readings) != np.shape(inputs)[1]:
-        raise Unconvertible("its steps give other columns than their conversion does")
-
-    if booster := booster_of(last, inputs):
-        converted = _trees(booster, readings, frame, model.order)
-    else:
-        converted = _linear(*_coefficients(model, last), readings, frame)
-    x, _ = replace(blank, features=converted.features).feature_matrix(frame)
-    differences = np.abs(converted.kernel(torch.from_numpy(x)).numpy() - model.probabilities(X)).max(1)
-    if not differences.max() <= (_TREE_TOLERANCE if booster else _LINEAR_TOLERANCE):
+    try:
+        for step in steps:
+            readings = through(step, readings)
+            inputs = step.transform(inputs)
+        if len(readings) != np.shape(inputs)[1]:
+            raise Unconvertible("its steps give other columns than their conversion does")
+        if booster := booster_of(last, inputs):
+            converted = _trees(booster, readings, frame, model.order)
+        else:
+            converted = _linear(*_coefficients(model, last), readings, frame)
+    except (AttributeError, LookupError, UnicodeError) as error:
         raise Unconvertible(
-            f"its conversion's probabilities differ from its own by {differences.max():.2g}, "
-            f"in training row {differences.argmax()}"
-        )
+            f"this {name_of(last)} is stored in a way that is not known ({error!r})"
+        ) from error
+    schema = replace(blank, features=converted.features)
+    check_conversion(model, X, schema, converted.kernel, _TREE_TOLERANCE if booster else _LINEAR_TOLERANCE)
     return converted
+
+
+def _number_type(dtype: Any) -> Any:
+    return dtype.type if isinstance(dtype, np.dtype) and dtype.kind in "biuf" else np.float64
 
 
 def _coefficients(model: OwnModel, last: Any) -> tuple[np.ndarray, np.ndarray]:
     """The weights `[classes, inputs]` and the biases of a linear model's logits."""
     if not (hasattr(last, "coef_") and hasattr(last, "intercept_")):
-        raise Unconvertible(f"a {name_of(last)} is neither a linear model nor boosted trees")
+        raise Unconvertible(f"a {name_of(last)} is not among the models that are converted")
     weight = np.atleast_2d(last.coef_.toarray() if hasattr(last.coef_, "toarray") else last.coef_)
     both = np.column_stack([weight, np.broadcast_to(last.intercept_, len(weight))]).astype(np.float64)
     if len(both) == 1:
@@ -97,7 +104,7 @@ def _linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame
         cells = frame.iloc[:, column]
         levels = _levels_of(own, cells)
         if levels is not None:
-            coded = _levels(cells, levels)
+            coded = _levels(cells, levels, own)
             features.append(coded.feature)
             values = np.nan_to_num(logits(coded.examples))
         else:
@@ -128,7 +135,7 @@ def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order
 
     booster.trees(collect)
     coded = [
-        _coded(frame.iloc[:, column], [(readings[place], tests[place]) for place in places], booster.missing)
+        _coded(frame.iloc[:, column], [(readings[place], tests[place]) for place in places], booster)
         for column, places in _places(readings, frame).items()
     ]
     features: list[Feature] = [each.feature for each in coded]
@@ -143,7 +150,7 @@ def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order
     }
 
     def translate(test: RawTest) -> tuple[int, float | np.ndarray]:
-        codes = np.flatnonzero(_goes_left(test, examples[test.column], booster.missing))
+        codes = np.flatnonzero(_goes_left(test, examples[test.column], booster))
         are_lowest = not len(codes) or codes[-1] == len(codes) - 1
         return place_of[readings[test.column].column], len(codes) - 0.5 if are_lowest else codes
 
@@ -208,16 +215,27 @@ def _levels_of(readings: list[Reading], cells: pd.Series) -> list[Any] | None:
     return [level for levels in known.values() for level in levels] if known else None
 
 
-def _levels(cells: pd.Series, known: list[Any]) -> _Coded:
-    values = {Levels.spelled(value): value for value in known if not pd.isna(value)}
+def _levels(cells: pd.Series, known: list[Any], readings: list[Reading]) -> _Coded:
+    values: dict[str | None, Any] = {as_text(value): value for value in known if not pd.isna(value)}
     if len(values) > MAX_LEVELS:
         raise Unconvertible(
             f"column {cells.name!r} has {len(values):,} categories, and the limit is {MAX_LEVELS:,}"
         )
+    exact = any(isinstance(value, str) for value in known) and all(reading.exact for reading in readings)
     for value in common_values(cells)[: MAX_LEVELS - len(values)]:
-        values.setdefault(Levels.spelled(value), value)
+        values.setdefault(as_text(value), value)
+    if (exact or any(value is None for value in known)) and any(map(_tells_none_from_nan, readings)):
+        values[None] = None
+        exact = True
     examples = np.fromiter([_UNSEEN, *values.values(), np.nan], object)
-    return _Coded(Levels(str(cells.name), list(values)), examples)
+    return _Coded(Levels(str(cells.name), list(values), exact), examples)
+
+
+def _tells_none_from_nan(reading: Reading) -> bool:
+    of_none, of_nan = reading(np.array([None, np.nan], object))
+    if of_none is None:  # it reaches the trees as it is
+        return any(level is None for level in reading.levels or ())
+    return not np.array_equal(of_none, of_nan, equal_nan=True)
 
 
 def _as_read(booster: Booster, place: int, reading: Reading) -> Reading:
@@ -232,31 +250,44 @@ def _unless_categories(step: Step, values: np.ndarray) -> np.ndarray:
     return values if values.dtype == object else step(values)
 
 
-def _coded(cells: pd.Series, used: list[tuple[Reading, list[RawTest]]], missing: float) -> _Coded:
+def _coded(cells: pd.Series, used: list[tuple[Reading, list[RawTest]]], booster: Booster) -> _Coded:
     """An encoding in which all values with one code get the same answers from the tests."""
     readings = []
     for reading, tests in used:
-        named = [side for test in tests for side in (test.left, test.right) if side is not None]
-        if named and reading.levels is None:
-            reading = replace(reading, levels=tuple(np.concatenate(named).tolist()))
+        named = [category for test in tests for category in _categories(test)]
+        if named and reading.levels is None and not booster.whole:
+            reading = replace(reading, levels=tuple(named))
         if tests:
             readings.append(reading)
     if (levels := _levels_of(readings, cells)) is not None:
-        return _levels(cells, levels)
+        return _levels(cells, levels, readings)
 
     type = _numeric_type(cells)
     values = values_in(cells, type)
     present = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    around_missing = [] if np.isnan(missing) else [np.nextafter(missing, -np.inf), missing]
+    around_missing = [] if np.isnan(booster.missing) else _around(booster.missing)
     edges = [_between_quantiles(present)]
     for reading, tests in used:
         if tests:
-            limits = np.array([test.threshold for test in tests] + around_missing)
+            limits = [test.threshold for test in tests if test.threshold is not None] + around_missing
+            codes = {code for test in tests for code in _categories(test)}
+            limits += [
+                limit for code in codes for end in (code - 1, code, code + 1) for limit in _around(end)
+            ]
             edges.append(last_at_most(reading, np.unique(limits)))
     distinct = np.unique(np.concatenate(edges))
     distinct = distinct[distinct < np.inf]
     feature = Ranks(str(cells.name), type, distinct.tolist(), float(present.min()), float(present.max()))
     return _Coded(feature, np.array([np.nan, *distinct, np.inf]))
+
+
+def _categories(test: RawTest) -> list[Any]:
+    return [category for side in (test.left, test.right) if side is not None for category in side.tolist()]
+
+
+def _around(number: float) -> list[float]:
+    """The limits that tell it from the numbers on either side."""
+    return [np.nextafter(number, -np.inf), number]
 
 
 def _between_quantiles(values: np.ndarray) -> np.ndarray:
@@ -268,11 +299,12 @@ def _between_quantiles(values: np.ndarray) -> np.ndarray:
     return distinct[below] / 2 + distinct[below + 1] / 2
 
 
-def _goes_left(test: RawTest, values: np.ndarray, missing: float) -> np.ndarray:
+def _goes_left(test: RawTest, values: np.ndarray, booster: Booster) -> np.ndarray:
+    codes = booster.whole(values) if booster.whole else values
     if test.left is not None and test.right is not None:
-        return ~_among(values, test.right) if test.missing_goes_left else _among(values, test.left)
-    decided = values <= test.threshold if test.right is None else ~_among(values, test.right)
-    return np.where(pd.isna(values) | (values == missing), test.missing_goes_left, decided)
+        return ~_among(codes, test.right) if test.missing_goes_left else _among(codes, test.left)
+    decided = values <= test.threshold if test.right is None else ~_among(codes, test.right)
+    return np.where(pd.isna(values) | (values == booster.missing), test.missing_goes_left, decided)
 
 
 def _among(values: np.ndarray, categories: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
@@ -115,8 +115,9 @@ def fitted(
     def fit(inputs: Any, rows: np.ndarray | slice = slice(None)) -> OwnModel:
         own = {name: values[rows] for name, values in weights.items()}
         some = inputs if isinstance(rows, slice) else _safe_indexing(inputs, rows)
+        copy = clone(estimator) if isinstance(rows, slice) else _taking_unseen(estimator)
         with config_context(enable_metadata_routing=False):  # the weights are addressed to their step
-            return OwnModel(clone(estimator).fit(some, y[rows], **own), classes)
+            return OwnModel(copy.fit(some, y[rows], **own), classes)
 
     inputs = X.tocsr() if hasattr(X, "tocsr") else X
     try:
@@ -143,22 +144,33 @@ def by_name(estimator: Any, X: Any) -> Any:
 
     Rows without column names, and those for an estimator that was fitted without, stay as they are.
     """
+    if not hasattr(X, "columns") or _fitted_names(estimator) in ([], list(X.columns)):
+        return X
+    places = places_in(estimator, X)
+    columns = list(X.columns)
+    return X if places == list(range(len(columns))) else X[[columns[place] for place in places if place >= 0]]
+
+
+def places_in(estimator: Any, frame: Any) -> list[int]:
+    """Where the frame has each of the estimator's columns; -1 for one that its first step may do without."""
     names = _fitted_names(estimator)
-    if not names or not hasattr(X, "columns") or names == list(X.columns):
-        return X
-    columns = {str(column): column for column in X.columns}
-    columns = {
-        name.replace(" ", "_"): column for name, column in columns.items()
-    } | columns  # as LightGBM does
-    absent = [name for name in names if name not in columns]
-    if absent and (_are_places(names) or _are_places(list(columns))):
-        return X
+    given = list(map(str, frame.columns))
+    places = {name: place for place, name in enumerate(given)}
+    places = {name.replace(" ", "_"): place for name, place in places.items()} | places  # as LightGBM does
+    absent = [name for name in names if name not in places]
+    if not names or (absent and (_are_places(names) or _are_places(given))):
+        return list(range(len(given)))
     if absent and not isinstance(_first_step(estimator), ColumnTransformer | FunctionTransformer):
         raise DerandError(
             f"This {name_of(estimator)} was fitted on a column {absent[0]!r}, which X lacks. "
-            f"{nearest(absent[0], [name for name in columns if name not in names]) or 'Add it.'}"
+            f"{nearest(absent[0], [name for name in given if name not in names]) or 'Add it.'}"
         )
-    return X[[columns[name] for name in names if name in columns]]
+    return [places.get(name, -1) for name in names]
+
+
+def is_one_column(X: Any) -> bool:
+    """Whether each row is one text or other object, as a Pipeline with a vectorizer takes them."""
+    return not np.ndim(X[0]) if isinstance(X, list | tuple) else len(X.shape) == 1
 
 
 def _fitted_names(estimator: Any) -> list[str]:
@@ -196,7 +208,8 @@ def _last_step(estimator: Any) -> Any:
     """Of an unfitted Pipeline, or of what a search wraps."""
     if isinstance(estimator, Pipeline):
         return _last_step(estimator[-1])
-    return _last_step(estimator.estimator) if hasattr(estimator, "refit") else estimator
+    is_search = hasattr(estimator, "refit") and hasattr(estimator, "estimator")
+    return _last_step(estimator.estimator) if is_search else estimator
 
 
 def name_of(estimator: Any) -> str:
@@ -220,6 +233,17 @@ def _seeded(estimator: Any, seed: int) -> Any:
     settings = estimator.get_params()
     unset = [name for name in settings if name.split("__")[-1] == "random_state" and settings[name] is None]
     return clone(estimator).set_params(**dict.fromkeys(unset, seed % 2**31))
+
+
+def _taking_unseen(estimator: Any) -> Any:
+    """A copy whose encoders take a category that is only in the rows held out."""
+    copy = clone(estimator)
+    for step in copy.get_params().values():
+        if isinstance(step, OneHotEncoder) and step.handle_unknown == "error":
+            step.set_params(handle_unknown="ignore")
+        if isinstance(step, OrdinalEncoder) and step.handle_unknown == "error":
+            step.set_params(handle_unknown="use_encoded_value", unknown_value=-1)
+    return copy
 
 
 def _weight_argument(estimator: Any, labels: Labels) -> dict[str, np.ndarray]:

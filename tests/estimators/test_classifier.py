@@ -169,7 +169,7 @@ def test_a_forest_is_constrained_on_rows_it_has_not_seen_and_works_in_memory(num
     assert recall_score(y[800:], model.predict(X[800:])) > 0.88
     assert (model.predict_score(X) == model.estimator_.predict_proba(X)[:, 1]).all()
     assert (pickle.loads(pickle.dumps(model)).predict(X[::-1]) == model.predict(X)[::-1]).all()
-    with pytest.raises(dr.DerandError, match="RandomForestClassifier is neither a linear model nor boosted"):
+    with pytest.raises(dr.DerandError, match="RandomForestClassifier is not among the models"):
         dr.save(model, tmp_path / "model")
     assert not (tmp_path / "model").exists()
 

@@ -9,10 +9,11 @@ from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
+from sklearn.ensemble import AdaBoostClassifier, GradientBoostingClassifier, HistGradientBoostingClassifier
 from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, SGDClassifier
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, SGDClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     MaxAbsScaler,
@@ -23,6 +24,8 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
+import derand_torch as dr
+from derand_torch.conversion import boosters
 from derand_torch.conversion.convert import convert
 from derand_torch.conversion.preprocessing import Unconvertible
 from derand_torch.conversion.user_estimator import OwnModel
@@ -30,6 +33,7 @@ from derand_torch.encoding.features import Ranks
 from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
+from derand_torch.tables.reader import read_table
 
 XGBClassifier = pytest.importorskip("xgboost").XGBClassifier
 BLANK = Schema(Target("y", "binary"), [])
@@ -151,7 +155,7 @@ def test_categories_are_known_by_value_in_any_order(loans, make):
 def test_categories_that_are_numbers_in_an_array(loans):
     frame, y, *_ = loans
     frame = frame[["region", "income"]].assign(region=frame.region.cat.codes.replace(-1, np.nan) * 3.0)
-    rows = np.column_stack([np.arange(-1.0, 25), np.ones(26)])
+    rows = np.column_stack([np.arange(-2.0, 24, 0.25), np.ones(104)])
     rows[0, 0] = np.nan
     for model in (
         histogram(categorical_features=[0]).fit(frame.to_numpy(), y),
@@ -239,3 +243,140 @@ def test_what_cannot_be_converted_says_why(loans, model, reason):
     frame = loans[0][["income", "debt"]].fillna(0).round(1)
     with pytest.raises(Unconvertible, match=reason):
         converted(model.fit(frame, loans[1]), frame)
+
+
+def assert_equal_on(rows, estimator, frame):
+    probabilities, _ = converted(estimator, frame)
+    np.testing.assert_allclose(probabilities(rows), estimator.predict_proba(rows), atol=1e-4)
+
+
+def of_regions(*steps):
+    return make_pipeline(make_column_transformer((make_pipeline(*steps), ["region"])), LogisticRegression())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lightgbm(),
+        histogram(categorical_features=["region"]),
+        of_regions(OneHotEncoder(handle_unknown="ignore")),
+    ],
+)
+def test_another_spelling_of_a_category_is_unseen_as_it_is_to_the_estimator(loans, model):
+    frame = loans[0][["region", "debt"]]
+    rows = pd.DataFrame({"region": pd.Categorical(["NA", "na", "Eu", "eu ", "null", "1.0", "001", None])})
+    assert_equal_on(rows.assign(debt=0.0), model.fit(frame, loans[1]), frame)
+
+
+def test_a_file_has_words_for_missing_and_loses_the_spaces_of_a_level(loans, tmp_path):
+    frame = loans[0][["region"]].assign(region=loans[0].region.cat.rename_categories({"eu": " eu"}))
+    model = of_regions(OneHotEncoder(handle_unknown="ignore")).fit(frame, loans[1])
+    (path := tmp_path / "rows.csv").write_text("n,region\n1, eu\n2,NA\n3,null\n4,\n5,Eu\n")
+    meant = pd.DataFrame({"region": [" eu", "NA", np.nan, np.nan, "Eu"]})
+    found = converted(model, frame)[0](read_table(path))
+    np.testing.assert_allclose(found, model.predict_proba(meant), atol=1e-4)
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+@pytest.mark.parametrize(
+    "model",
+    [
+        of_regions(
+            SimpleImputer(strategy="constant", fill_value="eu"), OneHotEncoder(handle_unknown="ignore")
+        ),
+        of_regions(OneHotEncoder(handle_unknown="ignore")),
+        of_regions(
+            OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=9, encoded_missing_value=-3)
+        ),
+        histogram(categorical_features=["region"]),
+    ],
+)
+def test_none_and_nan_differ_where_the_estimator_tells_them_apart(loans, model, gap):
+    cells = [gap if pd.isna(cell) else cell for cell in loans[0].region]
+    frame = pd.DataFrame({"region": cells}, dtype=object)
+    rows = pd.DataFrame({"region": [None, np.nan, "eu", "Asia"]}, dtype=object)
+    assert_equal_on(rows, model.fit(frame, loans[1]), frame)
+
+
+@pytest.mark.parametrize("names", [["Bern", "Genève", "Zürich"], ["Bogotá", "Cali", "Medellín"]])
+def test_xgboosts_categories_may_have_accents(loans, names):
+    frame = pd.DataFrame({"town": pd.Categorical.from_codes(loans[2], names), "debt": loans[0].debt})
+    trees = xgboost().fit(frame, loans[1])
+    found = dr.Classifier(FrozenEstimator(trees)).fit(frame[:200], loans[1][:200]).predict_score(frame)
+    np.testing.assert_allclose(found, trees.predict_proba(frame)[:, 1], atol=1e-4)
+    if "Bern" in names:  # of the others, XGBoost 3.2 takes an unseen name for a known one, so it is refused
+        assert_equal_on(frame, trees, frame[:50])
+
+
+@pytest.mark.parametrize("scaler", [StandardScaler(), MinMaxScaler(), RobustScaler()])
+@pytest.mark.parametrize("make", [histogram, xgboost])
+def test_a_scaler_of_float32_rounds_as_it_does_itself(loans, scaler, make):
+    X = loans[0][NUMBERS].to_numpy(np.float32)
+    assert_equal_on(X, make_pipeline(SimpleImputer(), scaler, make()).fit(X, loans[1]), X[:50])
+
+
+def test_rounding_a_row_to_float32_matters_only_as_it_does_to_the_estimator():
+    random = np.random.default_rng(0)
+    X = random.normal(5, 1.3, (3000, 2)).round(2)
+    y = X.sum(1) + random.normal(size=3000) > 10
+    trees = histogram().fit(X[:1000], y[:1000])
+    model = dr.Classifier(FrozenEstimator(trees)).fit(X[1000:1300], y[1000:1300])
+    single = X.astype(np.float32)
+    for rows in (X, single):
+        np.testing.assert_allclose(model.predict_score(rows), trees.predict_proba(rows)[:, 1], atol=1e-4)
+    np.testing.assert_array_equal(model.predict(single), model.predict(single.astype(np.float64)))
+
+
+def test_a_column_that_a_frozen_pipeline_drops_may_be_absent(loans):
+    frame = loans[0][["owner", "debt", "seconds"]]
+    steps = make_column_transformer((StandardScaler(), ["debt", "seconds"]))
+    model = make_pipeline(steps, LogisticRegression()).fit(frame, loans[1])
+    assert_equal_on(frame[["seconds", "debt"]], model, frame[["seconds", "debt"]])
+
+
+def test_frozen_trees_get_their_columns_by_name(loans):
+    frame = loans[0][NUMBERS]
+    trees = lightgbm().fit(frame, loans[1])
+    model = dr.Classifier(FrozenEstimator(trees)).fit(frame.iloc[:, ::-1], loans[1])
+    found = model.predict_score(frame.iloc[:, ::-1])
+    np.testing.assert_allclose(found, trees.predict_proba(frame)[:, 1], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "estimator", [LogisticRegressionCV(Cs=2, cv=2), of_regions(OneHotEncoder()), of_regions(OrdinalEncoder())]
+)
+def test_an_estimator_is_fitted_in_folds_though_a_category_occurs_once(loans, estimator, tmp_path):
+    frame = pd.DataFrame({"region": ["rare", *np.resize(["a", "b"], 299)]})
+    model = dr.Classifier(estimator).fit(frame, loans[1][:300])
+    dr.save(model, tmp_path / "model")
+    np.testing.assert_array_equal(dr.load(tmp_path / "model").predict(frame), model.predict(frame))
+
+
+@pytest.mark.parametrize(
+    ("change", "which"),
+    [
+        (lambda test: test._replace(missing_goes_left=not test.missing_goes_left), "missing values"),
+        (lambda test: test._replace(threshold=np.nextafter(test.threshold, 0)), "numbers at its thresholds"),
+    ],
+)
+def test_a_misreading_that_no_training_row_shows_is_caught(loans, monkeypatch, change, which):
+    frame = loans[0][["income"]].fillna(0.5)
+    model = lightgbm().fit(frame, loans[1])
+    read = boosters._lightgbm_test
+    monkeypatch.setattr(boosters, "_lightgbm_test", lambda node: change(read(node)))
+    with pytest.raises(Unconvertible, match=f"differ from its own by .*, on {which}"):
+        converted(model, frame)
+
+
+def test_a_version_that_was_not_tested_is_refused_by_name(loans, monkeypatch):
+    model = lightgbm().fit(loans[0], loans[1])
+    monkeypatch.setattr("lightgbm.__version__", "5.0.0rc1")
+    with pytest.raises(Unconvertible, match=r"lightgbm 5\.0\.0rc1, and only versions before 5\.0"):
+        converted(model, loans[0])
+
+
+def test_other_boosted_trees_are_refused_by_name(loans):
+    frame = loans[0][["debt"]]
+    with pytest.raises(Unconvertible, match="AdaBoostClassifier is not among the models that are converted"):
+        converted(AdaBoostClassifier(n_estimators=2).fit(frame, loans[1]), frame)

@@ -1,0 +1,3 @@
+from estimators.conftest import loans
+
+__all__ = ["loans"]
