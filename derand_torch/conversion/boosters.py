@@ -34,6 +34,7 @@ class Booster:
         missing: A number that it reads as missing.
         categories: By input, the values that it reads as 0, 1, ...
         whole: How it makes a category's code of any other number, if it does.
+        closed: Whether it has no answer for a value that is not among its `categories`.
     """
 
     trees: Callable[[Translation], list[list[Node]]]
@@ -41,6 +42,7 @@ class Booster:
     missing: float = np.nan
     categories: dict[int, list[Any]] = field(default_factory=dict)
     whole: Step | None = None
+    closed: bool = False
 
 
 def library_of(model: Any) -> set[str]:
@@ -165,7 +167,8 @@ def _xgboost(model: Any, inputs: Any) -> Booster:
             if str(given).isascii() or _version("xgboost") >= (3, 4):  # before, it cuts names with accents
                 categories[place] = trained[place][1].to_pylist()
     missing = 0.0 if sparse.issparse(inputs) else float(np.float32(model.missing))
-    return Booster(trees, roundings=(_single,), missing=missing, categories=categories, whole=np.floor)
+    # An unseen category is an error to it, or else is taken for the next one in the alphabet.
+    return Booster(trees, (_single,), missing, categories, whole=np.floor, closed=True)
 
 
 def _xgboost_node(tree: dict[str, Any], node: int, weight: float, translate: Translation) -> Node:

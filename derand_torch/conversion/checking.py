@@ -81,7 +81,7 @@ def _missing_values(feature: Feature, column: pd.Series) -> np.ndarray:
 
 def _unseen_values(feature: Feature, column: pd.Series) -> np.ndarray:
     """A new name, and those that a looser reading would take for a known one or for a missing value."""
-    if not (isinstance(feature, Levels) and feature.exact):
+    if not isinstance(feature, Levels) or not feature.exact or feature.closed:
         return np.zeros(0)
     known = str(feature.levels[0])
     return np.array(list(dict.fromkeys(["never seen", "NA", known.swapcase(), f"{known} "])), object)

@@ -228,7 +228,8 @@ def _levels(cells: pd.Series, known: list[Any], readings: list[Reading]) -> _Cod
         values[None] = None
         exact = True
     examples = np.fromiter([_UNSEEN, *values.values(), np.nan], object)
-    return _Coded(Levels(str(cells.name), list(values), exact), examples)
+    closed = any(reading.closed for reading in readings)
+    return _Coded(Levels(str(cells.name), list(values), exact, closed), examples)
 
 
 def _tells_none_from_nan(reading: Reading) -> bool:
@@ -240,7 +241,7 @@ def _tells_none_from_nan(reading: Reading) -> bool:
 
 def _as_read(booster: Booster, place: int, reading: Reading) -> Reading:
     if (levels := booster.categories.get(place)) is not None:
-        return reading.looked_up(levels, range(len(levels)), np.nan)
+        return replace(reading, closed=booster.closed).looked_up(levels, range(len(levels)), np.nan)
     for rounding in booster.roundings:
         reading = reading.then(partial(_unless_categories, rounding))
     return reading

@@ -47,6 +47,7 @@ class Reading:
     Attributes:
         dtype: The type of its numbers, in which a later step does its arithmetic.
         exact: Whether a level is found only as it is spelled.
+        closed: Whether any other value is an error.
     """
 
     column: int
@@ -54,6 +55,7 @@ class Reading:
     steps: tuple[Step, ...] = ()
     levels: tuple[Any, ...] | None = None
     exact: bool = True
+    closed: bool = False
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):

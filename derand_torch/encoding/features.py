@@ -13,7 +13,7 @@ from derand_torch.encoding.embedding import MODEL, embed
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import USUAL_SPAN, date_order, dates_as_trained, has_dots
 from derand_torch.tables.spelling import spelling_of
-from derand_torch.tables.text import MISSING, as_text, fold, is_mixed
+from derand_torch.tables.text import MISSING, as_text, cell, fold, is_mixed
 from derand_torch.tables.values import (
     Parsed,
     Span,
@@ -243,9 +243,11 @@ class Levels(OneHot):
 
     Unlike a `Category`, it keeps `a` and `A` apart and can have a level `NA`, as other libraries' models do.
     If it is `exact`, no other spelling finds a level, and Python's `None` can be a level of its own.
+    If it is `closed`, any other value is an error.
     """
 
     exact: bool = False
+    closed: bool = False
 
     spelled = staticmethod(as_text)
 
@@ -260,14 +262,19 @@ class Levels(OneHot):
         missing = len(self.levels)
         known = {level: code for code, level in enumerate(self.levels) if level is not None}
         rows, cells = pd.factorize(column.map(as_text, na_action="ignore") if is_mixed(column) else column)
-        texts = pd.Series([as_text(cell) for cell in cells], dtype=object, name=self.column)
+        texts = pd.Series(list(map(as_text, cells)), dtype=object, name=self.column)
         codes = np.array([known.get(text, -1) for text in texts], np.int64)
         if (other := codes < 0).any():
             texts.attrs = column.attrs
             codes[other] = self._respelled(texts[other], known)
         codes = np.append(codes, missing)[rows]
         if None in self.levels and column.dtype == object:
-            codes[[cell is None for cell in column]] = self.levels.index(None)
+            codes[[each is None for each in column]] = self.levels.index(None)
+        if self.closed and (unseen := codes < 0).any():
+            raise DerandError(
+                f"{cell(column, unseen)}, which the estimator was not fitted on and has no answer for. "
+                "Correct it or leave it empty."
+            )
         return codes
 
     def _respelled(self, texts: pd.Series, known: dict[str, int]) -> np.ndarray:

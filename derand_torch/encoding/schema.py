@@ -29,7 +29,7 @@ from derand_torch.tables.values import parse_numbers, to_keys, without_words
 GROUP = "group"
 # Format 1 has no such fields, so each is written only where it is in use.
 _FORMAT_2_FIELDS = ("weight", "missing")
-_FORMAT_3_FIELDS = ("mark", "exact")  # of features
+_FORMAT_3_FIELDS = ("mark", "exact", "closed")  # of features
 _UNKNOWN = "Missing values, or ones unseen or rare in training, are encoded as unknown"
 _FAR = "Values lie far outside the range of training, so check their unit"
 

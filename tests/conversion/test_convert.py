@@ -301,11 +301,15 @@ def test_none_and_nan_differ_where_the_estimator_tells_them_apart(loans, model, 
 @pytest.mark.parametrize("names", [["Bern", "Genève", "Zürich"], ["Bogotá", "Cali", "Medellín"]])
 def test_xgboosts_categories_may_have_accents(loans, names):
     frame = pd.DataFrame({"town": pd.Categorical.from_codes(loans[2], names), "debt": loans[0].debt})
-    trees = xgboost().fit(frame, loans[1])
-    found = dr.Classifier(FrozenEstimator(trees)).fit(frame[:200], loans[1][:200]).predict_score(frame)
-    np.testing.assert_allclose(found, trees.predict_proba(frame)[:, 1], atol=1e-4)
-    if "Bern" in names:  # of the others, XGBoost 3.2 takes an unseen name for a known one, so it is refused
-        assert_equal_on(frame, trees, frame[:50])
+    assert_equal_on(frame, xgboost().fit(frame, loans[1]), frame[:50])
+
+
+@pytest.mark.parametrize("name", ["Asia", "eu ", "zone"])
+def test_a_category_that_xgboost_has_not_seen_is_refused(loans, name):
+    frame = loans[0][["region"]]
+    probabilities, _ = converted(xgboost().fit(frame, loans[1]), frame)
+    with pytest.raises(dr.DerandError, match=f"'region' has '{name}' in row 1 .* not fitted on"):
+        probabilities(pd.DataFrame({"region": ["EU", name]}))
 
 
 @pytest.mark.parametrize("scaler", [StandardScaler(), MinMaxScaler(), RobustScaler()])

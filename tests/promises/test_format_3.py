@@ -1,0 +1,23 @@
+"""What format 3 wrote must open for good. The files in format-3/ are never written again."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import derand_torch as dr
+
+FOLDER = Path(__file__).parent / "format-3"
+
+
+@pytest.mark.parametrize("name", ["exact_levels", "decimal_comma"])
+def test_a_model_reads_its_cells_as_it_did(name, tmp_path):
+    model = dr.load(FOLDER / "models" / name)
+    rows = pd.read_csv(FOLDER / "cells.csv", sep=";", dtype=str)
+    if name == "exact_levels":  # it was fitted on numbers, and the other on these texts
+        rows["amount"] = rows.amount.str.replace(".", "").astype(int)
+    assert model.predict(rows).tolist() == pd.read_csv(FOLDER / "cells-decisions.csv")[name].tolist()
+
+    dr.save(model, tmp_path / "again")
+    assert json.loads((tmp_path / "again" / "model.json").read_text())["format_version"] == 3
