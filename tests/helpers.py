@@ -55,3 +55,15 @@ def run_examples(page, derand):
             if command == "derand":
                 code, _, err = derand(*arguments)
                 assert code == 0, f"{line}\n{err}"
+
+
+def labels_and_groups(schema, frame):
+    """The codes of a table's own labels and groups."""
+    import derand_torch as dr
+    from derand_torch.encoding import labelling
+
+    sources = labelling.sources_in(schema, frame, [*schema.attributes, *schema.references])
+    _, labels = labelling.labelled(
+        schema, dr.Problem(), len(frame), labelling.labels_in(schema, frame), sources
+    )
+    return labels.y, labels.attributes

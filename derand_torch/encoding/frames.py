@@ -9,6 +9,7 @@ import pandas as pd
 from derand_torch.encoding.features import MAX_LEVELS, Levels, Scalar
 from derand_torch.errors import DerandError, DerandWarning
 
+MAX_FEATURES = 20_000
 _MOST_SPARSE_CELLS = 2**28
 _TYPES = {
     **dict.fromkeys(("integer", "floating", "mixed-integer-float", "decimal", "empty"), "number"),
@@ -40,6 +41,21 @@ def type_of(column: pd.Series) -> str:
     if inferred in ("timedelta64", "timedelta", "complex"):
         raise DerandError(f"Column {column.name!r} holds {inferred} values. Convert them to real numbers.")
     return _TYPES.get(inferred, "category")
+
+
+def require_few_categories(frame: pd.DataFrame) -> None:
+    """Before any memory is taken: each category becomes a feature of every row."""
+    widths = {
+        name: len(common_values(column))
+        for name, column in frame.items()
+        if column.dtype.kind not in "biufmM"
+    }
+    if sum(widths.values()) > MAX_FEATURES:
+        widest = sorted(widths, key=widths.__getitem__, reverse=True)[:3]
+        raise DerandError(
+            f"The categories encode to {sum(widths.values()):,} features, and the limit is {MAX_FEATURES:,}. "
+            f"Merge rare ones, or drop columns such as {', '.join(map(repr, widest))}."
+        )
 
 
 def typed_feature(column: pd.Series) -> Scalar | Levels:

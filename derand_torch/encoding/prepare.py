@@ -5,7 +5,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.encoding.derived import label_column
+from derand_torch.encoding.labelling import labelled, labels_in, sources_in
 from derand_torch.encoding.roles import Roles, assign_roles, fit_attributes, fit_features
 from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.source import Source, as_names
@@ -36,10 +37,12 @@ from derand_torch.encoding.summary import (
 )
 from derand_torch.encoding.target import fit_target, unlabelled
 from derand_torch.errors import DerandError, nearest
+from derand_torch.rates.problem import Problem
+from derand_torch.solvers.rows import Rows
 from derand_torch.tables.header import is_numbered
-from derand_torch.tables.values import to_keys
+from derand_torch.tables.values import to_keys, to_levels
 
-__all__ = ["SPLITS", "Dataset", "Split", "prepare"]
+__all__ = ["SPLITS", "Dataset", "prepare"]
 
 SAMPLE_CELLS = 20_000_000  # encodings are fitted on the training rows of a sample this large
 MEMORY_BYTES = 2**30  # a larger feature matrix lives in a file
@@ -48,24 +51,16 @@ _KIND_OF_TYPE = {"number": "regression", "boolean": "binary"}
 
 
 @dataclass
-class Split:
-    x: Tensor  # [rows, d] float32
-    y: Tensor  # class indices, or float32 on a scale where the training rows span [0, 1]
-    attributes: dict[str, Tensor]
-    key: Tensor | None
-    rows: Tensor  # data rows of the input file, from 0
-    weight: Tensor | None = None  # float64
-
-
-@dataclass
 class Dataset:
     name: str
-    splits: dict[str, Split]  # train, val if it has rows, and test
+    splits: dict[str, Rows]  # train, val if it has rows, and test
+    positions: dict[str, Tensor]  # each split's data rows in the input file, from 0
     schema: Schema
     summary: list[tuple[str, str, str]]  # column, role, what was understood
     notes: list[str]
     digest: str
     protected: str | None
+    skipped_rows: int  # for lack of a label
     score: str | None = None  # the feature that holds the user's own score
 
 
@@ -144,8 +139,13 @@ def prepare(
     if weights is not None:
         check_weights(labels[roles.weight], weights, parts)
     protected = _protected(schema, source.protected)
-    y, codes = schema.labelled(labels)
-    notes += check_labels(schema, y[parts["train"]], codes[GROUP][parts["train"]] if roles.groups else None)
+    sources = sources_in(schema, labels, [*attributes, *references])
+    _, known = labelled(schema, Problem(), len(labels), labels_in(schema, labels), sources, to_levels)
+    known = replace(known, key=None if keys is None else torch.from_numpy(keys), weight=weights)
+    y = known.y
+    notes += check_labels(
+        schema, y[parts["train"]], known.attributes[GROUP][parts["train"]] if roles.groups else None
+    )
     schema.features, left_out, doubts = fit_features(
         source, roles, sample, in_train, y.numpy()[sampled[in_train]]
     )
@@ -156,24 +156,24 @@ def prepare(
     whole = len(sample) == len(labels)
     rows_again = [sample] if whole else _usable(source.chunks(), source, roles, [])
     x, digest = _encode(schema, rows_again, keys, parts, scratch)
-    for values in (y, *codes.values(), *([] if weights is None else [weights])):
+    for values in (y, *known.attributes.values(), *([] if weights is None else [weights])):
         digest.update(values.numpy().data)
     digest.update(json.dumps([schema.kind, schema.levels]).encode())
     rows = labels.index.to_numpy(np.int64)
-    splits = {
-        name: Split(
-            torch.from_numpy(x[name]),
-            y[part],
-            {attribute: values[part] for attribute, values in codes.items()},
-            None if keys is None else torch.from_numpy(keys[part]),
-            torch.from_numpy(rows[part]),
-            None if weights is None else weights[part],
-        )
-        for name, part in parts.items()
-    }
-    summary = summarise(schema, roles, left_out, sample)
     return Dataset(
-        source.name, splits, schema, summary, notes + doubts, digest.hexdigest()[:32], protected, roles.score
+        source.name,
+        {
+            name: Rows.of(torch.from_numpy(x[name]), known[torch.from_numpy(part)])
+            for name, part in parts.items()
+        },
+        {name: torch.from_numpy(rows[part]) for name, part in parts.items()},
+        schema,
+        summarise(schema, roles, left_out, sample),
+        notes + doubts,
+        digest.hexdigest()[:32],
+        protected,
+        sum(skipped),
+        roles.score,
     )
 
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from derand_torch.encoding.attributes import MISSING_LEVEL, Attribute, fit_attribute
+from derand_torch.encoding.attributes import Attribute, fit_attribute
 from derand_torch.encoding.column_checks import misreading, suspicion
 from derand_torch.encoding.derived import Derived, label_column
 from derand_torch.encoding.features import Buckets, Feature, Scalar
+from derand_torch.encoding.frames import MAX_FEATURES
 from derand_torch.encoding.inference import ID_LIKE, infer_feature
 from derand_torch.encoding.schema import GROUP
 from derand_torch.encoding.source import Source
 from derand_torch.errors import DerandError
+from derand_torch.rates.levels import MISSING_LEVEL
 from derand_torch.tables.text import find_columns, fold_name
-
-MAX_FEATURES = 20_000
 
 
 @dataclass

@@ -12,13 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.encoding.attributes import Attribute, combinations
+from derand_torch.encoding.attributes import Attribute
 from derand_torch.encoding.derived import Derived, label_column
 from derand_torch.encoding.features import ENCODINGS, Category, Feature, Levels, OneHot, Ranks, Scalar
 from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.small_batches import ordinary_blocks
 from derand_torch.encoding.target import Target
-from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.tables.header import is_numbered
 from derand_torch.tables.numerals import plainly
 from derand_torch.tables.options import DETECT, ReadOptions
@@ -104,13 +104,17 @@ class Schema:
 
     @property
     def label_inputs(self) -> list[str]:
-        """The raw columns that `labelled` needs."""
+        """The raw columns of the label, and then of the groups and earlier decisions."""
         sliced = [name for attribute in self.attributes.values() for name in attribute.columns]
         return list(dict.fromkeys(map(self.raw_column, [self.target.column, *sliced, *self.references])))
 
     def raw_column(self, name: str) -> str:
         """The column that `name` is derived from, or else `name` itself."""
         return self.derived[name].column if name in self.derived else name
+
+    def parts_of(self, name: str) -> list[str]:
+        """The columns whose intersection a rate means by `name`."""
+        return self.attributes[name].columns if name in self.attributes else [name]
 
     def placed_features(self) -> Iterator[tuple[Feature, range]]:
         """Each feature with its places in an encoded row."""
@@ -128,11 +132,17 @@ class Schema:
 
     def encode(self, frame: Any) -> tuple[Tensor, Tensor | None]:
         """Features [rows, d] as float32, and the int64 key of each row if the model has one."""
-        if not isinstance(frame, pd.DataFrame):
-            frame = as_frame(frame, self.inputs)
+        frame = self.named(frame)
         x, unseen = self.feature_matrix(frame)
         warn_of_unseen(unseen)
         return torch.from_numpy(x), self.keys(frame)
+
+    def named(self, rows: Any) -> pd.DataFrame:
+        """Any table as a frame. Its columns go by position if they have no names, or had none in training."""
+        inputs = self.inputs
+        frame = as_frame(rows, inputs)
+        by_position = not self.headerless and inputs == list(map(str, range(frame.shape[1])))
+        return frame.set_axis(inputs, axis=1) if by_position and set(frame) != set(inputs) else frame
 
     def keys(self, frame: pd.DataFrame) -> Tensor | None:
         return torch.from_numpy(to_keys(column_of(frame, self.key))) if self.key else None
@@ -170,18 +180,11 @@ class Schema:
             if isinstance(feature, Scalar):
                 unseen[_FAR, feature.column] = int(np.count_nonzero(feature.far(block)))
         if self.use_groups:
-            x[self.group_features[0] + self._known_groups(frame), np.arange(len(frame))] = 1
+            columns = [label_column(frame, name, self.derived) for name in self.parts_of(GROUP)]
+            x[
+                self.group_features[0] + self.attributes[GROUP].encode_known(columns), np.arange(len(frame))
+            ] = 1
         return np.ascontiguousarray(x.T), +unseen
-
-    def labelled(self, frame: pd.DataFrame) -> tuple[Tensor, dict[str, Tensor]]:
-        """The target, and each attribute's codes into `levels` (-1 for a level unseen in training)."""
-        frame = with_missing(frame, find_columns(self.label_inputs, frame.columns), self.missing)
-        y = self.target.encode(label_column(frame, self.target.column, self.derived))
-        codes = {
-            name: attribute.encode(self._columns(frame, name)) for name, attribute in self.attributes.items()
-        }
-        codes |= {name: self.target.class_indices(column_of(frame, name)) for name in self.references}
-        return torch.from_numpy(y), {name: torch.from_numpy(values) for name, values in codes.items()}
 
     def decode(self, decisions: Tensor) -> np.ndarray:
         """Class indices as the user's labels, or regression values in the target's units."""
@@ -208,21 +211,6 @@ class Schema:
             raise DerandError(
                 f"The saved feature encoding is damaged ({error!r}). Restore the model."
             ) from error
-
-    def _columns(self, frame: pd.DataFrame, attribute: str) -> list[pd.Series]:
-        return [label_column(frame, name, self.derived) for name in self.attributes[attribute].columns]
-
-    def _known_groups(self, frame: pd.DataFrame) -> np.ndarray:
-        columns = self._columns(frame, GROUP)
-        codes = self.attributes[GROUP].encode(columns)
-        if (codes < 0).any():
-            rows, names = combinations(columns)
-            first = int((codes < 0).argmax())
-            raise DerandError(
-                f"Group {names[rows[first]]!r} in row {frame.index[first]} (counted from 0) was not seen in "
-                f"training, and the model needs groups. {nearest(names[rows[first]], self.levels[GROUP])}"
-            )
-        return codes
 
 
 def _in_use(fields: dict[str, Any], optional: tuple[str, ...]) -> dict[str, Any]:

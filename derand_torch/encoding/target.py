@@ -1,8 +1,9 @@
 """The column to predict: the user's labels to tensors, and decisions back."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,12 @@ class Target:
     low: float = 0.0
     high: float = 1.0
 
+    @staticmethod
+    def of(classes: Sequence[Any], column: str = "y") -> "Target":
+        """For labels from Python, of which the last of two is the positive one. With none, a quantity."""
+        kind = {0: "regression", 2: "binary"}.get(len(classes), "multiclass")
+        return Target(column, kind, list(classes), {fold(label): code for code, label in enumerate(classes)})
+
     def encode(self, column: pd.Series) -> np.ndarray:
         if self.codes:
             return self.class_indices(column).astype(np.float32 if self.kind == "regression" else np.int64)
@@ -43,10 +50,15 @@ class Target:
         return scaled.astype(np.float32)
 
     def class_indices(self, column: pd.Series) -> np.ndarray:
-        codes = self.codes
-        if len(self.classes) == 2:
-            codes = _synonyms(codes) | codes
-        indices = look_up(column, codes, missing=-2)
+        """A label is looked for as it is, and then as a file might spell it."""
+        rows, cells = pd.factorize(column)
+        exact = {label: code for code, label in enumerate(self.classes)}
+        indices = np.array([*(exact.get(cell, -1) for cell in cells), -1], np.int64)[rows]
+        if (indices >= 0).all():
+            return indices
+
+        codes = _synonyms(self.codes) | self.codes if len(self.classes) == 2 else self.codes
+        indices = np.where(indices < 0, look_up(column, codes, missing=-2), indices)
         _require_values(column, indices == -2)
         if (unknown := indices < 0).any():
             hint = nearest(column.iloc[unknown.argmax()], self.classes)

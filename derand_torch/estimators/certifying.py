@@ -1,28 +1,28 @@
-"""`certify`: what some rows prove about any of our models."""
+"""`certify`, and the `Audit` behind it and behind `derand audit`: decisions beside their rows' labels."""
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError
-from derand_torch.estimators import labelling, raw
-from derand_torch.estimators.deciding import decide, problem_of
-from derand_torch.estimators.given_columns import GivenColumns
-from derand_torch.estimators.numbering import require_weight
-from derand_torch.guarantees.certificate import Data, certify_measured
-from derand_torch.guarantees.measured import Measured
-from derand_torch.guarantees.provenance import digest_of, noting_reuse
+from derand_torch.encoding import labelling
+from derand_torch.encoding.attributes import LevelsOf, exact_levels
+from derand_torch.encoding.intake import columns_in, one_column, require_same_order
+from derand_torch.encoding.schema import Schema
+from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.estimators.deciding import Decided, decide
+from derand_torch.guarantees import certificate
+from derand_torch.guarantees.caveats import Training
+from derand_torch.guarantees.measured import Measured, uses_labels
+from derand_torch.guarantees.provenance import digest_of, reused_rows
 from derand_torch.guarantees.statement import Statement
 from derand_torch.kernels.deterministic import Deterministic
-from derand_torch.kernels.hashing import fingerprint
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Problem, columns_of, is_regression
+from derand_torch.rates.problem import Problem, is_regression, named_columns
 from derand_torch.saving.model import Model
 
 
@@ -43,70 +43,112 @@ def certify(
         model: One of `Derandomize`'s models, a loaded model, a `Classifier`, a `from_*` wrapper, or any
             estimator with `predict` and `classes_`.
         x: What the model takes. A tuple is a module's several arguments.
-        y: The labels. Constraints that use none need none.
-        group: Each row's group, or a dict or DataFrame of the columns that the rates name. A model that
-            `derand train` saved finds its labels, groups, weights and keys in a DataFrame `x` by itself.
+        y: The labels. Constraints that use none need none, and the others use the rows that have one.
+        group: Each row's group, or several columns: those that the rates name, and whose intersection is the
+            group. A `Classifier` or a loaded model also finds its labels and groups in a DataFrame `x`.
         problem: The constraints; by default those that the model was saved or fitted with.
         key: Ids. Rows that share one are not taken to be independent.
     """
     if isinstance(model, Deterministic):
         model = Model(model)
-    own = problem_of(model)
-    problem = problem or own
-    if not isinstance(problem, Problem):
-        raise DerandError("Say what to certify, as in problem=dr.Problem(dr.equalized_odds(0.05)).")
-    group = raw.plain(group)
+    elif hasattr(model, "_fitted_model"):  # a Classifier
+        model = model._fitted_model()
+    problem = _problem_for(model, problem)
     if isinstance(group, Mapping) and "sample_weight" in group:
         group = dict(group)
         sample_weight = group.pop("sample_weight")
-    decided = decide(model, x, group, raw.plain(key), problem)
+    require_same_order(x=x, y=y, group=group, sample_weight=sample_weight, key=key)
+
+    decided = decide(model, x, group, key, problem)
     rows = len(decided.decisions)
     if not rows:
         raise DerandError("There are no rows to certify on.")
-    if is_regression(problem) != (decided.output.kind == "regression"):
-        raise DerandError(
-            "squared_error() and share() are for a regression and the other rates for classes, "
-            f"and this model is {decided.output.kind}. Give it a problem of its kind."
-        )
+    schema = decided.schema
+    given = columns_in(group, rows, "group")
+    sources = labelling.sources_given(schema, problem, given, took_tensors=decided.took_tensors)
+    target = (
+        None if y is None else labelling.labels_given(schema, one_column(y, rows, "y"), decided.took_tensors)
+    )
 
-    schema = model.schema if isinstance(model, Model) else None
-    frame = x if schema and isinstance(x, pd.DataFrame) else None
-    levels = (own.levels if own else {}) | problem.levels | (schema.levels if schema else {})
-    for name in ("label", *columns_of(problem)[2]) if decided.classes else ():
-        levels.setdefault(name, [str(label) for label in decided.classes])
-    reader = GivenColumns(decided, schema, levels)
-    target = None if y is None else reader.labels(_one_column(y, rows), "y")
-    columns = reader.columns(problem, {} if group is None else raw.columns_in(group, rows, "group"))
-    if schema and frame is not None:
-        target = labelling.target_in(schema, frame, problem) if target is None else target
-        others = [name for name in labelling.named_columns(problem) if name not in columns]
-        found, their_levels = labelling.columns_in(schema, frame, problem, others)
-        columns |= found
-        levels |= their_levels
+    if schema.features and hasattr(x, "columns"):
+        frame = x.to_pandas() if hasattr(x, "to_pandas") else x
+        target = labelling.labels_in(schema, frame) if target is None else target
+        others = [name for name in named_columns(problem) if name not in sources]
+        sources |= labelling.sources_in(schema, frame, others)
         sample_weight = schema.weights(frame) if sample_weight is None else sample_weight
-    if target is None and not labelling.can_do_without_labels(problem):
+    if target is None and needs_labels_throughout(problem):
         raise DerandError("This problem's rates compare decisions with labels. Pass them as y.")
-
-    labels = Labels.of(torch.zeros(rows) if target is None else target, columns, decided.key, sample_weight)
-    compiled = CompiledProblem(labelling.with_levels(problem, levels), decided.output, labels)
-    require_weight(labels)
-    measured = Measured(compiled, decided.decisions, labels, labelled=target is not None)
-    name = (model.strategy if isinstance(model, Model) else None) or "model"
-    certificate = certify_measured(name, measured, confidence, "given")
-    certificate = replace(certificate, data=Data(digest=_digest(decided.decisions, labels)))
-    if decided.features is not None:
-        certificate = noting_reuse(certificate, decided.origin, fingerprint([decided.features]))
-    return Statement(certificate.naming({name: getattr(model, "checksum", None)}))
+    return Audit.of(decided, problem, target, sources, sample_weight).statement(confidence, "given")
 
 
-def _one_column(y: Any, rows: int) -> np.ndarray:
-    column, *others = raw.columns_in(raw.plain(y), rows, "y").values()
-    if others:
-        raise DerandError("y must have one label for each row. Pass classes rather than one-hot rows.")
-    return column
+@dataclass(frozen=True)
+class Audit:
+    """`schema` is the model's, with a level for every group that only these rows have."""
+
+    decided: Decided
+    schema: Schema
+    compiled: CompiledProblem
+    labels: Labels
+    training: Training
+
+    @staticmethod
+    def of(
+        decided: Decided,
+        problem: Problem,
+        y: pd.Series | Tensor | None,
+        sources: labelling.Sources,
+        sample_weight: Any,
+        levels_of: LevelsOf = exact_levels,
+    ) -> "Audit":
+        output = decided.output
+        if is_regression(problem) != (output.kind == "regression"):
+            raise DerandError(
+                "squared_error() and share() are for a regression and the other rates for classes, "
+                f"and this model is {output.kind}. Give it a problem of its kind."
+            )
+        rows = len(decided.decisions)
+        schema, labels = labelling.labelled(decided.schema, problem, rows, y, sources, levels_of)
+        labels = labelling.weighted(replace(labels, key=decided.key), sample_weight)
+
+        # One target out of range shows that no part of the rows has a bound on its errors.
+        output = replace(output, bounded=output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all()))
+        compiled = CompiledProblem(labelling.in_names_of(schema, problem), output, labels)
+        training = labelling.training_of(decided.schema, problem)
+        is_weighted = training.is_weighted or "weighted" in decided.origin
+        return Audit(decided, schema, compiled, labels, replace(training, is_weighted=is_weighted))
+
+    def statement(self, confidence: float, rows_name: str, data: certificate.Data | None = None) -> Statement:
+        """Of all the rows. Whatever it does not cover is also a warning."""
+        decided = self.decided
+        reused = 0 if decided.fingerprints is None else reused_rows(decided.origin, decided.fingerprints)
+        whole = replace(self, training=replace(self.training, reused_rows=reused))
+        found = whole.of_part(slice(None), confidence, rows_name).certificate
+        for caveat in found.caveats:
+            warnings.warn(caveat.text, DerandWarning, stacklevel=3)
+        return Statement(replace(found, data=data or certificate.Data(digest=self._digest())))
+
+    def of_part(self, rows: Tensor | slice, confidence: float, rows_name: str) -> Statement:
+        name = self.decided.name
+        measured = Measured(self.compiled, self.decided.decisions[rows], self.labels[rows])
+        found = certificate.certify({name: measured}, confidence, rows_name, self.training)
+        return Statement(found.naming({name: self.decided.checksum}))
+
+    def _digest(self) -> str:
+        """Of all that was counted."""
+        labels = self.labels
+        columns = [self.decided.decisions, labels.y, *labels.attributes.values(), labels.key, labels.weight]
+        return digest_of(column for column in columns if column is not None)
 
 
-def _digest(decisions: Tensor, labels: Labels) -> str:
-    """Of all that was counted."""
-    columns = [decisions, labels.y, *labels.attributes.values(), labels.key, labels.weight]
-    return digest_of(column for column in columns if column is not None)
+def needs_labels_throughout(problem: Problem) -> bool:
+    """Whether no constraint can be checked without labels."""
+    return all(map(uses_labels, problem.constraints))
+
+
+def _problem_for(model: Any, asked: Problem | None) -> Problem:
+    """Another problem than the model's own keeps the names of its classes and groups."""
+    own = model.problem if isinstance(model, Model) else getattr(model, "_problem", None)
+    problem = asked or own
+    if not isinstance(problem, Problem):
+        raise DerandError("Say what to certify, as in problem=dr.Problem(dr.equalized_odds(0.05)).")
+    return labelling.with_levels(problem, (own.levels if own else {}) | problem.levels)

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -19,26 +20,27 @@ from derand_torch.arguments import checked, optional
 from derand_torch.conversion import user_estimator
 from derand_torch.conversion.convert import convert
 from derand_torch.conversion.preprocessing import Unconvertible
-from derand_torch.encoding.frames import as_frame, typed_feature
+from derand_torch.encoding.frames import as_frame, require_few_categories, typed_feature
+from derand_torch.encoding.intake import Columns, columns_in, require_same_order
+from derand_torch.encoding.labelling import for_training, positive_last, require_labels
 from derand_torch.encoding.schema import Schema, one_hot_runs
 from derand_torch.encoding.target import MAX_CLASSES
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators.deciding import Decided
-from derand_torch.estimators.known import Known, positive_last
-from derand_torch.estimators.labelling import named_columns
-from derand_torch.estimators.numbering import require_labels
-from derand_torch.estimators.outside import Elsewhere
+from derand_torch.estimators import pickling
+from derand_torch.estimators.score_members import Elsewhere
+from derand_torch.estimators.unconverted import UnconvertedModel, are_texts, words_in
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.boosted.heads import fit_heads
 from derand_torch.fitting.boosted.probabilities import ScorerRecipe
-from derand_torch.guarantees.provenance import training_marks
-from derand_torch.kernels.heads import CellProbabilities, Heads, LabelModel
+from derand_torch.fitting.sampling import MAX_BYTES, gather
+from derand_torch.kernels.heads import LabelModel
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.expressions import Rate
-from derand_torch.rates.problem import Constraints, Problem, columns_of
+from derand_torch.rates.labels import Labels
+from derand_torch.rates.problem import Constraints, Problem, named_columns
 from derand_torch.saving.model import Model
 from derand_torch.saving.reasons import ordinary_values
-from derand_torch.solvers.rows import Rows
+from derand_torch.solvers.rows import Batch, Rows
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import Strategy
 
@@ -60,7 +62,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         positive: The positive one of two labels; by default the greater.
 
     Attributes:
-        classes_: The labels. Of two, the second is the positive one.
+        classes_: The labels, sorted.
         estimator_: The fitted `estimator`, or None.
     """
 
@@ -100,62 +102,51 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not isinstance(strategy, Strategy):
             raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.VarBin().")
         confidence = optional("confidence", self.confidence)
-        frame = self._frame(X, reset=True)
-        target = str(getattr(y, "name", None) or "y")
+        require_same_order(X=X, y=y, sensitive_features=sensitive_features, sample_weight=sample_weight)
+
+        frame = self._frame(X)
         y = _label_column(y, len(frame))
         classes = positive_last(self._classes(y), self.positive)
-        known = self._known(y, classes, sensitive_features, sample_weight)
-        _warn_if_read(known, frame)
-        schema = known.schema(target, classes)
+        groups = columns_in(sensitive_features, len(frame), "sensitive_features")
+        schema, problem, labels = for_training(self._problem(groups), y, classes, groups, sample_weight)
+        _warn_if_read(schema, problem, frame)
 
-        own, of_label = self._own_model(X, classes, known, schema, seed)
-        label: LabelModel | None = None
-        refusal = None
-        if own is not None:
-            try:
-                converted = convert(own, X, schema)
-                schema.features = converted.features
-                label = converted.kernel
-            except Unconvertible as reason:
-                refusal = str(reason)
-                label = Elsewhere(len(classes))
+        own, of_label = self._own_model(X, classes, labels, schema, seed)
+        label, refusal = _label_model(own, X, schema)
         schema.features = schema.features or [typed_feature(column) for _, column in frame.items()]
-
-        x = torch.from_numpy(schema.feature_matrix(frame)[0])
-        rows = Rows([Inputs((x,))], known.labels)
-        data = pipeline.prepare(known.problem, 1 if len(classes) == 2 else len(classes), rows)
+        rows, of_label = _rows(schema, frame, labels, of_label)
         recipe = ScorerRecipe(one_hot_runs(schema), label, seed % 2**32)
-        pool, data, _ = fit_heads(data, recipe, smoothing=self.smoothing, of_label=of_label)
-        ensemble = pipeline.weigh(pool, data, confidence)
-        (module,) = pipeline.derandomize(ensemble, data, {strategy.name: strategy}).values()
-        module.origin = {**module.origin, **training_marks({"train": x})}
-        if not refusal:  # for the saved model's reasons
-            module.origin = {**module.origin, "ordinary": ordinary_values(module, schema, x)}
+        heads = partial(fit_heads, model=recipe, smoothing=self.smoothing, of_label=of_label)
+        width = 1 if len(classes) == 2 else len(classes)
+        module = pipeline.fit(rows, problem, width, heads, strategy, confidence)
 
-        self.classes_ = np.array(classes, object if y.dtype == object else None)
+        self._model = Model(module, schema, problem, strategy.name)
+        if own and refusal:
+            self._model = UnconvertedModel(self._model, own, refusal)
+        else:
+            module.origin = {**module.origin, "ordinary": ordinary_values(module, schema, rows.x)}
+        self.classes_ = np.array(sorted(classes), object if y.dtype.kind == "O" else None)
         self.estimator_ = own and own.estimator
-        self._problem = known.problem
-        self._group_columns = known.sources.get("group", [])
-        self._model = Model(module, schema, known.problem, strategy.name)
-        self._outside = own if refusal else None
-        self._refusal = refusal
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """One decision a row: the same alone, in any batch and in any order."""
-        decisions = self._decisions(X, self._encode(X))
-        return self.classes_[decisions.numpy()]
+        return self._fitted_model().predict(self._checked(X)).astype(self.classes_.dtype)
 
     def predict_score(self, X: Any) -> np.ndarray:
         """The label model's estimate that the label is positive, or with more classes `[rows, classes]`.
 
         The constraints have no part in it, so the decisions are not a threshold on it.
         """
-        x = self._encode(X)
-        probabilities = (
-            self._outside.probabilities(X) if self._outside else self._scorer.label_probabilities(x).numpy()
-        )
-        return probabilities[:, 1] if len(self.classes_) == 2 else probabilities
+        model = self._fitted_model()
+        X = self._checked(X)
+        return model._probabilities(X)[:, 1] if len(self.classes_) == 2 else model.predict_proba(X)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.packed(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickling.unpacked(state))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
@@ -167,65 +158,44 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.string = True
         return tags
 
-    def _as_model(self) -> Model:
-        """The `nn.Module` that `dr.save` writes and `dr.load` returns, with its input encoding."""
+    def _fitted_model(self) -> Model:
+        """What `dr.load` returns too."""
         check_is_fitted(self)
-        if self._refusal:
+        return self._model
+
+    def _as_model(self) -> Model:
+        """For `dr.save`."""
+        if isinstance(model := self._fitted_model(), UnconvertedModel):
             raise DerandError(
-                f"This Classifier cannot be saved or run without its estimator, because {self._refusal}. "
+                f"This Classifier cannot be saved or run without its estimator, because {model.refusal}. "
                 "Use estimator=None, a linear model, or the boosted trees of scikit-learn, LightGBM or "
                 "XGBoost; or keep it with pickle."
             )
-        return self._model
-
-    def _decided(self, X: Any, group: Any, key: Any, problem: Problem) -> Decided:
-        """For `certify`."""
-        x = self._encode(X)
-        module = self._model.module
-        return Decided(
-            self._decisions(X, x),
-            module.members.output,
-            self.classes_.tolist(),
-            group_columns=self._group_columns,
-            features=x,
-            origin=module.origin,
-        )
-
-    def _decisions(self, X: Any, x: Tensor) -> Tensor:
-        """The class indices of the rows `X`, whose features are `x`."""
-        scores = None
-        if self._outside:
-            _, of_group = self._scorer.factors(x)
-            scores = self._scorer.joined(torch.from_numpy(self._outside.probabilities(X)), of_group)
-        return self._model.module.decisions(Inputs((x,), scores=scores), None)
-
-    @property
-    def _scorer(self) -> CellProbabilities:
-        bank = self._model.module.members.bank
-        assert isinstance(bank, Heads)
-        return bank.scorer
+        return model
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):
             return checked("seed", self.random_state)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
-        if not isinstance(X, pd.DataFrame):
+    def _frame(self, X: Any) -> pd.DataFrame:
+        if isinstance(X, pd.DataFrame) and X.empty:
+            raise DerandError(f"X has {len(X)} rows and {X.shape[1]} columns. Training needs some of both.")
+        X = self._checked(X, reset=True)
+        frame = words_in(X) if are_texts(X) else as_frame(X)
+        require_few_categories(frame)
+        return frame
+
+    def _checked(self, X: Any, reset: bool = False) -> Any:
+        """As scikit-learn's estimators check their rows. Texts are left to the `estimator`."""
+        if self.estimator is not None and are_texts(X):
+            return X
+        if not hasattr(X, "columns"):
             cells = object if isinstance(X, list) else None
             check_array(X, accept_sparse=True, dtype=cells, ensure_all_finite=False, estimator=self)
-        elif reset and X.empty:
-            raise DerandError(f"X has {len(X)} rows and {X.shape[1]} columns. Training needs some of both.")
-        validate_data(self, X, reset=reset, skip_check_array=True)
-        return as_frame(X)
+        return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _encode(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        schema = self._model.schema
-        assert schema is not None
-        return schema.encode(self._frame(X, reset=False).set_axis(schema.inputs, axis=1))[0]
-
-    def _classes(self, y: np.ndarray) -> list[Any]:
+    def _classes(self, y: pd.Series) -> list[Any]:
         if self.estimator is not None and not _is_classifier(self.estimator):
             raise DerandError(
                 f"estimator must be a scikit-learn classifier or None, not {self.estimator!r}. "
@@ -240,33 +210,60 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise DerandError(f"y has {counted}, but needs from 2 to {MAX_CLASSES}.")
         return classes
 
-    def _known(self, y: np.ndarray, classes: list[Any], groups: Any, sample_weight: Any) -> Known:
-        constraints = () if self.constraints is None else self.constraints
-        problem = Problem(constraints, objective=self.objective)
-        named = named_columns(problem)
-        if named and groups is None:
+    def _problem(self, groups: Columns) -> Problem:
+        problem = Problem(() if self.constraints is None else self.constraints, objective=self.objective)
+        if (named := named_columns(problem)) and not groups:
             raise DerandError(
                 f"The rates need the column {named[0]!r}. Call fit(X, y, sensitive_features=...)."
             )
-        problem.levels = {name: list(map(str, classes)) for name in ("label", *columns_of(problem)[2])}
-        known = Known.of(problem, y, classes, groups, "sensitive_features", sample_weight)
-        if "group" in named:
-            return known
-        # No rate tells the groups apart, so no model of them is needed.
-        attributes = {name: codes for name, codes in known.labels.attributes.items() if name != "group"}
-        return replace(known, labels=replace(known.labels, attributes=attributes))
+        return problem
 
     def _own_model(
-        self, X: Any, classes: list[Any], known: Known, schema: Schema, seed: int
+        self, X: Any, classes: list[Any], labels: Labels, schema: Schema, seed: int
     ) -> tuple[user_estimator.OwnModel | None, Tensor | None]:
         """The user's model, and the probabilities on which the constraints are measured."""
         if self.estimator is None:
             return None, None
         if isinstance(self.estimator, FrozenEstimator):
-            own, probabilities = user_estimator.frozen(self.estimator, classes, X, known.labels)
+            own, probabilities = user_estimator.frozen(self.estimator, classes, X, labels)
         else:
-            own, probabilities = user_estimator.fitted(self.estimator, classes, X, known.labels, schema, seed)
+            own, probabilities = user_estimator.fitted(self.estimator, classes, X, labels, schema, seed)
         return own, torch.from_numpy(probabilities)
+
+
+def _label_model(
+    own: user_estimator.OwnModel | None, X: Any, schema: Schema
+) -> tuple[LabelModel | None, str | None]:
+    """The user's model as a kernel, whose features join the `schema`; or why it has no such form."""
+    if own is None:
+        return None, None
+    try:
+        converted = convert(own, X, schema)
+    except Unconvertible as reason:
+        return Elsewhere(len(own.classes)), str(reason)
+    schema.features = converted.features
+    return converted.kernel, None
+
+
+def _rows(
+    schema: Schema, frame: pd.DataFrame, labels: Labels, of_label: Tensor | None
+) -> tuple[Rows, Tensor | None]:
+    """The encoded rows, or a weighted sample if they are too large; and their part of `of_label`."""
+    size = max(1, MAX_BYTES // (4 * len(schema.feature_names)))
+
+    def batch(start: int) -> Batch:
+        part = slice(start, start + size)
+        x = torch.from_numpy(schema.feature_matrix(frame.iloc[part])[0])
+        return Inputs((x,), scores=None if of_label is None else of_label[part]), labels[part]
+
+    rows = gather(map(batch, range(0, len(frame), size)), len(frame))
+    if rows.is_sample:
+        message = (
+            f"The features exceed {MAX_BYTES / 2**30:g} GB, so the constraints are met on a weighted sample "
+            f"of {len(rows):,} rows."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=3)
+    return replace(rows, blocks=[Inputs((rows.x,))]), rows.blocks[0].scores
 
 
 def _is_classifier(estimator: Any) -> bool:
@@ -277,22 +274,26 @@ def _is_classifier(estimator: Any) -> bool:
     )
 
 
-def _label_column(y: Any, rows: int) -> np.ndarray:
+def _label_column(y: Any, rows: int) -> pd.Series:
     if y is None:
         raise DerandError("Classifier requires y to be passed, but the target y is None.")
+    name = str(getattr(y, "name", None) or "y")
     if isinstance(y, pd.Series):  # scikit-learn would turn nullable integers and booleans into floats
-        require_labels(y.to_numpy())
+        require_labels(y)
         y = y.to_numpy()
     y = column_or_1d(y, warn=True)
     if len(y) != rows:
         raise DerandError(f"X has {rows} rows, but y has {len(y)}. Give one label for each row.")
-    require_labels(y)
+    column = pd.Series(y, dtype=object if y.dtype == object else None, name=name)
+    require_labels(column)
     check_classification_targets(y)
-    return y
+    return column
 
 
-def _warn_if_read(known: Known, frame: pd.DataFrame) -> None:
-    sources = {source for name in known.labels.attributes for source in known.sources.get(name, [])}
+def _warn_if_read(schema: Schema, problem: Problem, frame: pd.DataFrame) -> None:
+    sources = {
+        part for name in named_columns(problem) if name in schema.attributes for part in schema.parts_of(name)
+    }
     if shared := sorted(sources & set(frame.columns)):
         warnings.warn(
             f"X has the column {shared[0]!r}, so the decisions read the group itself. "

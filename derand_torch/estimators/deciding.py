@@ -1,4 +1,4 @@
-"""Asks any of our models for its decisions, in the numbers that rates are counted in."""
+"""Asks any model for its decisions, in the numbers that rates are counted in."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.encoding.schema import GROUP
+from derand_torch.encoding.schema import Schema
+from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators.numbering import class_indices
+from derand_torch.kernels.hashing import fingerprint
 from derand_torch.kernels.inputs import Inputs, as_matrix
 from derand_torch.kernels.output import Output
 from derand_torch.rates.problem import Problem, is_regression
@@ -21,57 +22,91 @@ from derand_torch.saving.model import Model, keys_of
 
 @dataclass(frozen=True)
 class Decided:
-    """A model's decisions on some rows, and what it knows of them.
+    """A model's decisions on some rows, and all that a certificate needs to know of the model.
 
     Attributes:
-        classes: The labels, by their number; empty in regression.
-        is_numbered: The model took numbers, so labels and groups may be numbered too.
-        group_columns: Those whose intersection was the group in training, if they are known.
-        features: The rows as a schema encodes them, by which the model's `origin` knows its training rows.
+        schema: Its names for labels and groups.
+        took_tensors: Its rows were numbers already, so labels and groups may be numbered too.
+        fingerprints: Of the rows, by which its `origin` knows those that trained it.
     """
 
     decisions: Tensor
     output: Output
-    classes: list[Any]
-    is_numbered: bool = False
+    schema: Schema
     key: Tensor | None = None
-    group_columns: Sequence[str] = ()
-    features: Tensor | None = None
+    took_tensors: bool = False
+    fingerprints: Tensor | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)
+    name: str = "model"
+    checksum: str | None = None
 
     @staticmethod
-    def of(predicted: np.ndarray, classes: Sequence[Any] | None, problem: Problem) -> "Decided":
+    def of_predictions(predicted: np.ndarray, classes: Sequence[Any] | None, problem: Problem) -> "Decided":
         """From predictions in the user's own labels or units."""
         if is_regression(problem) and predicted.dtype.kind == "f":
             values = torch.tensor(predicted)
             bounded = bool(((values >= 0) & (values <= 1)).all())
-            return Decided(values, Output("regression", bounded=bounded), [])
+            return Decided(values, Output("regression", bounded=bounded), Schema(Target.of([]), []))
         if classes is None:
             raise DerandError(
                 "This model has no classes_. For a regression, give the problem squared_error()."
             )
+        target = Target.of(np.asarray(classes, object).tolist())
         output = Output("binary") if len(classes) == 2 else Output("multiclass", len(classes))
-        return Decided(class_indices(predicted, classes, "The prediction"), output, list(classes))
+        decisions = target.class_indices(pd.Series(predicted.reshape(len(predicted)), name="prediction"))
+        return Decided(torch.from_numpy(decisions), output, Schema(target, []))
 
+    @staticmethod
+    def of_model(model: Model, inputs: Inputs, key: Tensor | None) -> "Decided":
+        module = model.module
+        device = inputs.tensors()[0].device
+        return Decided(
+            module.decisions(inputs, None if key is None else key.to(device)).cpu(),
+            module.members.output,
+            model.schema or Schema(Target.of(model._labels().tolist()), []),
+            key,
+            took_tensors=model.schema is None,
+            fingerprints=fingerprint(module.members.identity(inputs.map(Tensor.cpu)).tensors()),
+            origin=module.origin,
+            name=model.strategy or "model",
+            checksum=model.checksum,
+        )
 
-def problem_of(model: Any) -> Problem | None:
-    """The one that it was saved or fitted with."""
-    return model.problem if isinstance(model, Model) else getattr(model, "_problem", None)
+    @staticmethod
+    def join(parts: Sequence["Decided"]) -> "Decided":
+        """One model's decisions on consecutive chunks of rows."""
+        names = [name for name, value in vars(parts[0]).items() if isinstance(value, Tensor)]
+        joined: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **joined)
 
 
 def decide(model: Any, x: Any, group: Any, key: Any, problem: Problem) -> Decided:
     if isinstance(model, Model):
-        return _by_module(model, x, key)
-    if hasattr(model, "_decided"):  # a Classifier, or what a from_* function returned
+        decided = _by_model(model, x, key)
+        names = None if model.schema or is_regression(problem) else problem.levels.get("label")
+        return replace(decided, schema=Schema(Target.of(names), [])) if names else decided
+    if hasattr(model, "_decided"):  # what a from_* function returned
         decided = model._decided(x, group, key, problem)
     elif hasattr(model, "predict"):
-        decided = Decided.of(np.asarray(model.predict(x)), getattr(model, "classes_", None), problem)
+        from derand_torch.conversion.user_estimator import by_name  # it needs scikit-learn
+
+        predicted = np.asarray(model.predict(by_name(model, x)))
+        decided = Decided.of_predictions(predicted, getattr(model, "classes_", None), problem)
     else:
         raise DerandError(
             f"A {type(model).__name__} makes no decisions to certify. Pass one of Derandomize's models, a "
             "loaded model, a Classifier, or what a from_* function returned."
         )
     return decided if key is None else replace(decided, key=keys_of(key, len(decided.decisions)))
+
+
+def _by_model(model: Model, x: Any, key: Any) -> Decided:
+    inputs = Inputs(x if isinstance(x, tuple) else (x,))
+    if inputs.tensors():
+        _warn_of_nan(inputs)
+        key = None if key is None else keys_of(key, inputs.rows)
+        return replace(Decided.of_model(model, inputs, key), took_tensors=True)
+    return Decided.of_model(model, *model._inputs(x, key))
 
 
 def _warn_of_nan(inputs: Inputs) -> None:
@@ -83,30 +118,3 @@ def _warn_of_nan(inputs: Inputs) -> None:
             "your network fills those in, its answers for them ignore their other values. Fill them in."
         )
         warnings.warn(message, DerandWarning, stacklevel=5)
-
-
-def _by_module(model: Model, x: Any, key: Any) -> Decided:
-    inputs = Inputs(x if isinstance(x, tuple) else (x,))
-    if inputs.tensors():
-        _warn_of_nan(inputs)
-        key = None if key is None else keys_of(key, inputs.rows)
-    else:
-        encoded, key = model.encode(x, key)
-        inputs = Inputs((encoded,))
-    features = inputs.tensors()[0]
-    decisions = model.module.decisions(inputs, None if key is None else key.to(features.device)).cpu()
-    output = model.module.members.output
-    schema = model.schema
-    if schema is None:
-        classes = [] if output.kind == "regression" else list(range(output.classes))
-        return Decided(decisions, output, classes, is_numbered=True, key=key)
-    return Decided(
-        decisions,
-        output,
-        schema.classes,
-        is_numbered=not isinstance(x, pd.DataFrame),
-        key=key,
-        group_columns=schema.attributes[GROUP].columns if GROUP in schema.attributes else (),
-        features=features,
-        origin=model.module.origin,
-    )

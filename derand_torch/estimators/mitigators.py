@@ -1,4 +1,4 @@
-"""Reads the lottery out of Fairlearn's fitted mitigators."""
+"""Reads the ensemble out of Fairlearn's fitted mitigators."""
 
 import csv
 from collections.abc import Callable
@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from derand_torch.encoding.attributes import Attribute, spelled
+from derand_torch.encoding.intake import count_rows
 from derand_torch.errors import DerandError
-from derand_torch.estimators import raw
-from derand_torch.estimators.stable import Groups, Outside
+from derand_torch.estimators.stable import Outside, numbers_in
+from derand_torch.rates.levels import MISSING_LEVEL
 
 _SCORING = ("predict_proba", "decision_function", "predict")  # in Fairlearn's order of preference
 
@@ -47,27 +50,32 @@ def _votes(members: list[Any], weights: np.ndarray, X: Any, group: None) -> np.n
 
 
 def _same_for_all(weights: np.ndarray, X: Any, group: None) -> np.ndarray:
-    return np.tile(weights, (raw.count(X), 1))
+    return np.tile(weights, (count_rows(X), 1))
 
 
 def _thresholder(mitigator: Any) -> Outside:
     rules = mitigator.interpolated_thresholder_.interpolation_dict
     estimator = mitigator.estimator_
-    # Fairlearn joins several sensitive features into one text, with commas.
-    parts = csv.reader(map(str, rules), escapechar="\\", quoting=csv.QUOTE_NONE)
-    spellings = {tuple(map(raw.name_of, each)): index for index, each in enumerate(parts)}
-    spellings |= {(raw.name_of(name),): index for index, name in enumerate(rules)}
     methods = _SCORING if mitigator.predict_method == "auto" else [mitigator.predict_method]
     score = next(getattr(estimator, name) for name in methods if hasattr(estimator, name))
     probabilities = partial(_interpolated, score, list(rules.values()))
     return Outside(
-        probabilities, groups=Groups(spellings), columns=getattr(estimator, "feature_names_in_", None)
+        probabilities, groups=_groups(list(rules)), columns=getattr(estimator, "feature_names_in_", None)
     )
+
+
+def _groups(keys: list[Any]) -> Attribute:
+    """Fairlearn joins several sensitive features into one text, with commas. A lone one may hold a comma."""
+    names = [MISSING_LEVEL if pd.isna(key) else spelled(key) for key in keys]
+    parts = csv.reader(names, escapechar="\\", quoting=csv.QUOTE_NONE)
+    groups = Attribute.of([], [" & ".join(part.strip() for part in each) for each in parts])
+    groups.codes |= Attribute.of([], names).codes
+    return groups
 
 
 def _interpolated(score: Callable[[Any], Any], rules: list[Any], X: Any, group: np.ndarray) -> np.ndarray:
     """Each group mixes two thresholds and perhaps a constant. Fairlearn's own sum fails on float32 scores."""
-    scores = raw.numbers(score(X), len(group))[:, -1]
+    scores = numbers_in(score(X), len(group))[:, -1]
     positive = np.zeros(len(group))
     for index in np.unique(group):
         rule = rules[index]

@@ -1,7 +1,7 @@
-"""A frozen scorer as a lottery over thresholds that meets a problem's constraints."""
+"""A frozen scorer as an ensemble of thresholds that meets a problem's constraints."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,17 @@ import numpy as np
 import pandas as pd
 import torch
 
+from derand_torch.conversion.user_estimator import by_name
+from derand_torch.encoding.intake import columns_in, count_rows, one_column, require_same_order
+from derand_torch.encoding.labelling import for_training, positive_last, require_labels
+from derand_torch.encoding.schema import GROUP
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators import raw
 from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
-from derand_torch.estimators.known import Known, positive_last
-from derand_torch.estimators.numbering import require_labels
-from derand_torch.estimators.outside import ThresholdMembers
-from derand_torch.estimators.stable import Groups, Outside, StableModel
+from derand_torch.estimators.score_members import ThresholdMembers
+from derand_torch.estimators.stable import Outside, StableModel, numbers_in
 from derand_torch.fitting import pipeline
-from derand_torch.fitting.thresholds import search_thresholds
+from derand_torch.fitting.thresholds import Found, search_thresholds
+from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem
 from derand_torch.solvers.ensemble import Ensemble, Pool
@@ -43,37 +45,34 @@ def of_thresholds(
         raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.Hashing().")
     if not isinstance(problem, Problem):
         raise DerandError("problem must be a dr.Problem, such as dr.Problem(dr.equalized_odds(0.02)).")
-    rows = raw.count(X)
-    y = next(iter(raw.columns_in(y, rows, "y").values()))
+    require_same_order(X=X, y=y, group=group, sample_weight=sample_weight)
+    rows = count_rows(X)
+    y = one_column(y, rows, "y")
     classes = _classes(scorer, y, positive)
-
-    known = Known.of(problem, y, classes, group, "group", sample_weight)
-
-    if by_group and "group" not in known.sources:
+    schema, problem, labels = for_training(
+        problem, y, classes, columns_in(group, rows, "group"), sample_weight
+    )
+    if by_group and GROUP not in labels.attributes:
         raise DerandError("by_group=True needs each row's group. Pass group=...")
-    side = known.labels.attributes["group"].numpy() if by_group else np.zeros(rows, np.int64)
-    names = known.groups if by_group else [()]
-    spellings = {name: index for index, name in enumerate(names)}
-    groups = Groups(spellings, known.sources["group"]) if by_group else None
+
+    groups = schema.attributes[GROUP] if by_group else None
+    side = labels.attributes[GROUP] if by_group else torch.zeros(rows, dtype=torch.long)
     outside = Outside(
         partial(_score_and_side, scorer, classes[1]), pd.Series(classes).to_numpy(), groups=groups
     )
-    scores = torch.from_numpy(outside.scores(X, side))
+    scores = torch.from_numpy(outside.scores(X, side.numpy()))
     hashed = HashedRows(strategy, X)
 
-    labels = known.labels
-    data = pipeline.prepare(known.problem, 1, Rows([scores_alone(scores)], labels))
-    compiled = data.require_compiled("from_scorer")
-    responses = search_thresholds(compiled, scores[:, 0], torch.from_numpy(side), len(names), labels)
-    members = ThresholdMembers.at(responses.parameters, hashed.grid)
-    ensemble = pipeline.weigh(Pool.of(members, responses.terms), data)
-    data = _with_cells(data, ensemble, strategy, hashed, X, side if by_group else None)
+    def thresholds(data: FitData) -> Found:
+        compiled = data.require_compiled("from_scorer")
+        responses = search_thresholds(
+            compiled, scores[:, 0], side, len(groups.levels) if groups else 1, labels
+        )
+        members = ThresholdMembers.at(responses.parameters, hashed.grid)
+        return Found(Pool.of(members, responses.terms), data, responses.multipliers)
 
-    applied = strategy
-    if isinstance(strategy, Randomized) and strategy.seeds > 1:
-        applied = replace(strategy, strict=True, seeds=1)
-        data = replace(data, most_draws=strategy.seeds)
-    (module,) = pipeline.derandomize(ensemble, data, {strategy.name: applied}).values()
+    on_cells = _OnCells(strategy, hashed, X, side.numpy() if by_group else None)
+    module = pipeline.fit(Rows([scores_alone(scores)], labels), problem, 1, thresholds, on_cells)
     if (redraws := module.origin.get("redraws")) and redraws["miss"]:
         warnings.warn(
             f"None of {redraws['draws']} seeds meets the constraints on the training rows. The closest, "
@@ -81,30 +80,44 @@ def of_thresholds(
             DerandWarning,
             stacklevel=3,
         )
-    return StableModel(outside, strategy, hashed, module, known.problem)
+    return StableModel(outside, strategy, hashed, module, problem, schema)
 
 
-def _with_cells(
-    data: FitData, ensemble: Ensemble, strategy: Strategy, hashed: HashedRows, X: Any, side: np.ndarray | None
-) -> FitData:
-    """`data` with the cells that the strategy reads. A random draw reads only those of contested rows."""
-    (inputs,) = data.rows.blocks
-    assert inputs.scores is not None
-    members = ensemble.members
-    contested = members.contested(members(members.project(inputs)))
-    if side is None and (share := contested.double().mean().item()) > _MOSTLY:
-        warnings.warn(
-            f"No one threshold on this score meets the constraints, so the strategy decides {share:.0%} of "
-            "the rows by lot. dr.Classifier(FrozenEstimator(model), constraints) needs no group to decide "
-            "either, and draws lots for few rows if the features tell of the group. Or pass by_group=True.",
-            DerandWarning,
-            stacklevel=4,
-        )
-    read = contested if isinstance(strategy, Randomized) else torch.ones_like(contested)
-    blocks = list(hashed.inputs(X, np.flatnonzero(read), inputs.scores, side))
-    blocks += [] if read.all() else [scores_alone(inputs.scores.index_select(0, (~read).nonzero()[:, 0]))]
-    labels = Labels.join([data.rows.labels[read], data.rows.labels[~read]])
-    return replace(data, rows=Rows(blocks, labels), cluster_rows=hashed.cluster_rows(X))
+@dataclass(frozen=True)
+class _OnCells(Strategy):
+    """Hands `strategy` the cells of `X`. They are costly, so a random draw gets only contested rows'."""
+
+    strategy: Strategy
+    hashed: HashedRows
+    X: Any
+    side: np.ndarray | None
+
+    def fit(self, ensemble: Ensemble, data: FitData) -> Deterministic:
+        strategy = self.strategy
+        (inputs,) = data.rows.blocks
+        assert inputs.scores is not None
+        members = ensemble.members
+        contested = members.contested(members(members.project(inputs)))
+        if self.side is None and (share := contested.double().mean().item()) > _MOSTLY:
+            message = (
+                f"No one threshold on this score meets the constraints, so the strategy decides {share:.0%} "
+                "of the rows by lot. dr.Classifier(FrozenEstimator(model), constraints) needs no group to "
+                "decide either, and draws lots for few rows if the features tell of the group. Or pass "
+                "by_group=True."
+            )
+            warnings.warn(message, DerandWarning, stacklevel=2)
+
+        read = contested if isinstance(strategy, Randomized) else torch.ones_like(contested)
+        blocks = list(self.hashed.inputs(self.X, np.flatnonzero(read), inputs.scores, self.side))
+        blocks += [] if read.all() else [inputs.select((~read).nonzero()[:, 0])]
+        labels = Labels.join([data.rows.labels[read], data.rows.labels[~read]])
+        data = replace(data, rows=Rows(blocks, labels), cluster_rows=self.hashed.cluster_rows(self.X))
+        if (
+            isinstance(strategy, Randomized) and strategy.seeds > 1
+        ):  # there are no validation rows to choose on
+            data = replace(data, most_draws=strategy.seeds)
+            strategy = replace(strategy, strict=True, seeds=1)
+        return strategy.fit(ensemble, data)
 
 
 def _score_and_side(scorer: Any, positive: Any, X: Any, side: np.ndarray | None) -> np.ndarray:
@@ -119,7 +132,7 @@ def _scores(scorer: Any, positive: Any, X: Any) -> np.ndarray:
             f"A {type(scorer).__name__} gives no scores. Pass a function of the rows, or an estimator with "
             "predict_proba or decision_function."
         )
-    scores = raw.numbers(function(X), raw.count(X))
+    scores = numbers_in(function(by_name(scorer, X)), count_rows(X))
     if scores.shape[1] > 2:
         raise DerandError(f"The scorer gives {scores.shape[1]} scores a row. Thresholds need two classes.")
     if not (finite := np.isfinite(scores[:, -1])).all():
@@ -128,9 +141,11 @@ def _scores(scorer: Any, positive: Any, X: Any) -> np.ndarray:
     return scores[:, -1] * (1 if getattr(scorer, "classes_", [None, positive])[1] == positive else -1)
 
 
-def _classes(scorer: Any, y: np.ndarray, positive: Any) -> list[Any]:
+def _classes(scorer: Any, y: pd.Series, positive: Any) -> list[Any]:
     require_labels(y)
-    classes = list(scorer.classes_) if hasattr(scorer, "classes_") else sorted(pd.unique(y))
+    classes = (
+        np.asarray(scorer.classes_).tolist() if hasattr(scorer, "classes_") else sorted(y.unique().tolist())
+    )
     if len(classes) != 2:
         raise DerandError(f"Thresholds on a score need two classes, and there are {len(classes):,}.")
     return positive_last(classes, positive)

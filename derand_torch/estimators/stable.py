@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,40 +10,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError, nearest
-from derand_torch.estimators import raw
+from derand_torch.encoding.attributes import Attribute
+from derand_torch.encoding.intake import columns_in, count_rows, require_same_order
+from derand_torch.encoding.labelling import groups_of_rows
+from derand_torch.encoding.schema import Schema
+from derand_torch.errors import DerandError
 from derand_torch.estimators.deciding import Decided
-from derand_torch.estimators.hashed_rows import HashedRows, scores_alone
+from derand_torch.estimators.hashed_rows import HashedRows, matrices, scores_alone
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import ByMember, Deterministic, Vote
-from derand_torch.kernels.hashing import RANGE
+from derand_torch.kernels.hashing import RANGE, fingerprint
+from derand_torch.rates.levels import MISSING_LEVEL
 from derand_torch.rates.problem import Problem
 from derand_torch.saving.model import keys_of
 from derand_torch.strategies.base import Strategy
-
-
-@dataclass(frozen=True)
-class Groups:
-    """The groups that a model knows. `spellings` maps each one's column values to its index."""
-
-    spellings: dict[tuple[str, ...], int]
-    columns: Sequence[str] = ()
-
-    def index(self, sensitive_features: Any, rows: int) -> np.ndarray:
-        if sensitive_features is None:
-            raise DerandError("This model decides by group. Call predict(X, sensitive_features=...).")
-        given = raw.columns_in(sensitive_features, rows, "sensitive_features")
-        names = self.columns if self.columns and set(self.columns) <= set(given) else given
-        codes, found = raw.factorize([given[name] for name in names])
-        for group in found:
-            if group not in self.spellings:
-                name = " & ".join(group)
-                known = map(" & ".join, self.spellings)
-                raise DerandError(
-                    f"Group {name!r} was not seen in training, and the model needs groups. "
-                    + nearest(name, known)
-                )
-        return np.array([self.spellings[group] for group in found], np.int64)[codes]
+from derand_torch.tables.text import fold
 
 
 @dataclass(frozen=True)
@@ -59,7 +40,7 @@ class Outside:
     scores: Callable[[Any, Any], np.ndarray]
     classes: Sequence[Any] | None = None
     values: Callable[[Any], np.ndarray] | None = None
-    groups: Groups | None = None
+    groups: Attribute | None = None
     columns: Sequence[Any] | None = None
     function: Callable[..., Any] | None = None
 
@@ -70,8 +51,24 @@ class Outside:
         return "sensitive_features" in inspect.signature(self.function).parameters
 
 
+class Groups:
+    """What older pickles hold in place of an `Attribute`, which it turns into."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parts = state["spellings"]
+        codes = {
+            " & ".join(MISSING_LEVEL if part == "nan" else part for part in own): parts[own] for own in parts
+        }
+        levels = dict(sorted((code, name) for name, code in codes.items())).values()
+        self.__class__ = Attribute  # type: ignore[assignment]
+        vars(self).update(columns=list(state["columns"]), levels=list(levels))
+        vars(self).update(codes={fold(name): code for name, code in codes.items()})
+
+
 class StableModel:
-    """Gives a row the same decision every time, alone or in any batch, and keeps the lottery's rates."""
+    """Gives a row the same decision every time, alone or in any batch, and keeps the ensemble's rates."""
+
+    _schema: Schema | None = None  # the names of its labels and groups, if it was fitted to some
 
     def __init__(
         self,
@@ -80,7 +77,9 @@ class StableModel:
         rows: HashedRows,
         module: Deterministic,
         problem: Problem | None = None,
+        schema: Schema | None = None,
     ) -> None:
+        self._schema = schema
         self.strategy = strategy
         self._problem = problem
         self._outside = outside
@@ -90,8 +89,9 @@ class StableModel:
     def predict(self, X: Any, sensitive_features: Any = None, key: Any = None) -> np.ndarray:
         """One decision a row. With `key`, such as customer ids, `Hashing` hashes that in place of the row."""
         outside = self._outside
-        if not raw.count(X):
+        if not count_rows(X):
             return np.array([] if outside.classes is None else outside.classes)[:0]
+        require_same_order(X=X, sensitive_features=sensitive_features, key=key)
         scores, group = self._scores(X, sensitive_features)
         probabilities = self._probabilities(scores)
         if outside.values and isinstance(self._module, Vote):
@@ -117,7 +117,11 @@ class StableModel:
         classes = outside.classes
         if classes is None and not outside.values:
             classes = range(self.probabilities(X, sensitive_features).shape[1])
-        return Decided.of(predicted, classes, problem)
+        decided = Decided.of_predictions(predicted, classes, problem)
+        if self._schema is None:
+            return decided
+        fingerprints = fingerprint([self._scores(X, sensitive_features)[0]])
+        return replace(decided, schema=self._schema, fingerprints=fingerprints, origin=self._module.origin)
 
     def _by_hash(
         self, module: ByMember, X: Any, rows: np.ndarray, scores: Tensor, group: np.ndarray | None, key: Any
@@ -138,10 +142,22 @@ class StableModel:
     def _scores(self, X: Any, sensitive_features: Any) -> tuple[Tensor, np.ndarray | None]:
         """What the members read, and the numbers that stand for the rows' groups in the hash."""
         outside = self._outside
-        rows = raw.count(X)
+        rows = count_rows(X)
         if outside.function is not None and sensitive_features is not None:
-            columns = pd.DataFrame(raw.columns_in(sensitive_features, rows, "sensitive_features"))
-            numbers = torch.cat(list(raw.matrices(columns, np.arange(rows)))).numpy()
+            columns = pd.DataFrame(columns_in(sensitive_features, rows, "sensitive_features"))
+            numbers = torch.cat(list(matrices(columns, np.arange(rows)))).numpy()
             return torch.from_numpy(outside.scores(X, sensitive_features)), numbers
-        group = outside.groups.index(sensitive_features, rows) if outside.groups else None
+        group = groups_of_rows(outside.groups, sensitive_features, rows) if outside.groups else None
         return torch.from_numpy(outside.scores(X, group)), group
+
+
+def numbers_in(result: Any, rows: int) -> np.ndarray:
+    """What a user's function returned for `rows` rows, as float64 `[rows, width]`."""
+    values = np.array(
+        result.detach().cpu().numpy() if isinstance(result, Tensor) else result, np.float64, ndmin=1
+    )
+    if len(values) != rows or values.ndim > 2:
+        raise DerandError(
+            f"The model gave shape {list(values.shape)} for {rows} rows. It must answer each row."
+        )
+    return values.reshape(rows, -1)

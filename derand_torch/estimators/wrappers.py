@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from derand_torch.encoding.intake import count_rows
 from derand_torch.errors import DerandError
-from derand_torch.estimators import mitigators, raw
+from derand_torch.estimators import mitigators
 from derand_torch.estimators.hashed_rows import HashedRows
-from derand_torch.estimators.outside import Probabilities
-from derand_torch.estimators.stable import Outside, StableModel
+from derand_torch.estimators.score_members import Probabilities
+from derand_torch.estimators.stable import Outside, StableModel, numbers_in
 from derand_torch.fitting.pipeline import derandomize
 from derand_torch.rates.problem import Problem
 from derand_torch.solvers.ensemble import Ensemble
@@ -96,7 +97,7 @@ def _of_probabilities(outside: Outside, strategy: Strategy, X: Any) -> StableMod
 
 
 def _checked(function: Callable[..., Any], classes: Any, X: Any, group: Any) -> np.ndarray:
-    given = raw.numbers(function(X) if group is None else function(X, sensitive_features=group), raw.count(X))
+    given = numbers_in(function(X) if group is None else function(X, sensitive_features=group), count_rows(X))
     probabilities = np.column_stack([1 - given, given]) if given.shape[1] == 1 else given
     if not (
         valid := (probabilities >= -_ROUNDING).all(1) & (abs(probabilities.sum(1) - 1) <= _ROUNDING)

@@ -16,11 +16,12 @@ from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.boosted.smoothing import TRUSTED_ROWS, cell_sizes, smoothed
 from derand_torch.fitting.calibration import calibrate
 from derand_torch.fitting.evaluation import small_groups
+from derand_torch.guarantees.provenance import training_record
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.progress import counted, stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Problem, columns_of
+from derand_torch.rates.problem import Problem, named_columns
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy
@@ -54,7 +55,7 @@ def prepare(
     smoothing: bool = False,
 ) -> FitData:
     """Compile the problem on the `rows` that it is to be met on, for `width` scores a row."""
-    rows = replace(rows, labels=_named_columns(problem, rows.labels))
+    rows = replace(rows, labels=_without_unnamed(problem, rows.labels))
     compiled = CompiledProblem.of(problem, width, rows.labels).fitted_to(rows.labels)
     data = FitData(rows, compiled, get_validation)
     return _smoothed(data) if smoothing else data
@@ -98,12 +99,14 @@ def derandomize(
     seen = as_strategies_see(ensemble, data)
     models = {name: strategy.fit(*seen) for name, strategy in counted("Derandomizing", strategies.items())}
     rows = data.counted_rows or data.rows
+    record = training_record(rows, ensemble.members)
     for name, model in models.items():
         if not isinstance(model, Deterministic):
             raise DerandError(
                 f"The strategy {name} returned a {type(model).__name__}. Its fit must return "
                 "self.member(ensemble, index), or what another strategy's fit does."
             )
+        model.origin = {**model.origin, **record}
         if data.compiled is not None:
             calibrate(model, rows)
     if data.counted_rows is not None:
@@ -127,9 +130,9 @@ def _warn(messages: Iterable[str]) -> None:
         warnings.warn(message, DerandWarning, stacklevel=3)
 
 
-def _named_columns(problem: Problem, labels: Labels) -> Labels:
+def _without_unnamed(problem: Problem, labels: Labels) -> Labels:
     """A column that no rate names was meant to do something, so it is not dropped in silence."""
-    named = {"group"}.union(*columns_of(problem))
+    named = {"group", *named_columns(problem)}
     if named - {"group"} - set(labels.attributes):
         return labels  # one may be a misspelling, which the error about the missing column will point out
     for name in sorted(set(labels.attributes) - named):

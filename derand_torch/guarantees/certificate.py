@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from derand_torch.errors import DerandError
+from derand_torch.guarantees.caveats import Caveat, Training, caveats_of
 from derand_torch.guarantees.drift import Advice, Drift, EnsembleOnRows
 from derand_torch.guarantees.measured import Measured, is_loss
 from derand_torch.guarantees.occam import Price, is_drawn, price, risk
@@ -57,6 +58,9 @@ class LeftOut:
     reason: str
 
 
+_NO_ENSEMBLE = LeftOut("drift bounds", "They need the ensemble that the model was made from.")
+
+
 @dataclass(frozen=True)
 class Hammer(Assessment):
     """The assessment on the validation rows, at the level that pays for the draw."""
@@ -77,7 +81,7 @@ class Entry(Assessment):
 
 @dataclass(frozen=True)
 class Certificate:
-    """`left_out` here concerns every strategy; each entry lists what is left out for it alone."""
+    """`caveats` say what the verdicts do not cover, and `left_out` which bounds no strategy has."""
 
     confidence: float
     rows_name: str
@@ -86,6 +90,7 @@ class Certificate:
     strategies: dict[str, Entry]
     clusters: Advice | None
     left_out: list[LeftOut]
+    caveats: list[Caveat]
     data: Data = Data()
     date: str = field(default_factory=lambda: datetime.now(UTC).date().isoformat())
 
@@ -95,7 +100,7 @@ class Certificate:
         return replace(self, strategies=entries)
 
     def verdict(self, strategy: str) -> Verdict:
-        """It fails if any constraint fails. It holds if all hold, as they do where there are none."""
+        """It fails if any constraint fails. It holds if all hold, and no caveat makes that partial."""
         return self.strategies[strategy].verdict
 
     def to_json(self) -> dict[str, Any]:
@@ -103,6 +108,31 @@ class Certificate:
 
 
 def certify(
+    measured: Mapping[str, Measured], confidence: float, rows_name: str, training: Training
+) -> Certificate:
+    """The one way to a certificate: of models that are known by their decisions on the same rows."""
+    level = risk(confidence)
+    first = next(iter(measured.values()))
+    caveats = caveats_of(first, training)
+    entries = {name: Entry(**vars(assess(each, confidence, level))) for name, each in measured.items()}
+    for name, entry in entries.items() if any(caveat.is_partial for caveat in caveats) else ():
+        if entry.constraints and entry.verdict == "holds":
+            entries[name] = replace(entry, verdict="not enough data")
+
+    broken = [caveat.text for caveat in caveats if caveat.about == "training rows"]
+    return Certificate(
+        confidence=confidence,
+        rows_name=rows_name,
+        rows=first.rows,
+        assumptions=[*broken, *_assumptions(first)],
+        strategies=entries,
+        clusters=None,
+        left_out=[*_unmeasured(first), _NO_ENSEMBLE],
+        caveats=caveats,
+    )
+
+
+def certify_with_drift(
     compiled: CompiledProblem,
     models: dict[str, Deterministic],
     rows: Rows,
@@ -112,9 +142,10 @@ def certify(
     ensemble: Ensemble | None = None,
     validation: Rows | None = None,
     data: FitData | None = None,
+    training: Training | None = None,
     tolerance: float = 0.01,
 ) -> Certificate:
-    """Certify `models` on `rows`, which nothing may have been chosen on.
+    """Certify `models` on `rows`, and add the bounds that only the fit which made them can give.
 
     Args:
         ensemble: What the models were made from. Drift bounds and Occam's hammer need it.
@@ -127,39 +158,32 @@ def certify(
         raise DerandError(f"The tolerance for drift must be above 0 and below 1, not {tolerance!r}.")
     if not len(rows):
         raise DerandError(f"There are no {rows_name} rows to certify on.")
-    lottery = None if ensemble is None else EnsembleOnRows(ensemble, compiled, rows)
+    measured = {
+        name: Measured(compiled, rows.decisions(model), rows.labels) for name, model in models.items()
+    }
+    certificate = certify(measured, confidence, rows_name, training or Training())
+
+    stochastic = None if ensemble is None else EnsembleOnRows(ensemble, compiled, rows)
     entries = {}
     for name, model in counted("Certifying", models.items()):
-        measured = Measured(compiled, rows.decisions(model), rows.labels)
-        drift, no_drift = lottery.drift(model, measured.table, delta, data) if lottery else (None, {})
+        drift, no_drift = (
+            stochastic.drift(model, measured[name].table, delta, data) if stochastic else (None, {})
+        )
         hammer, no_hammer = _hammer(model, compiled, ensemble, validation, confidence)
         reasons = {**no_drift, "Occam's hammer": no_hammer}
         left_out = [LeftOut(bound, reason) for bound, reason in reasons.items() if reason]
-        assessment = assess(measured, confidence, delta)
-        entries[name] = Entry(**vars(assessment), drift=drift, hammer=hammer, left_out=left_out)
-    further = {_OF_DRIFT: lottery, _OF_HAMMER: any(entry.hammer for entry in entries.values())}
-    return Certificate(
-        confidence=confidence,
-        rows_name=rows_name,
-        rows=len(rows),
-        assumptions=[*_assumptions(measured), *(text for text, applies in further.items() if applies)],
+        entries[name] = replace(certificate.strategies[name], drift=drift, hammer=hammer, left_out=left_out)
+    if stochastic is None:
+        return replace(certificate, strategies=entries)
+
+    of_hammer = [_OF_HAMMER] if any(entry.hammer for entry in entries.values()) else []
+    unmeasured = [each for each in certificate.left_out if each != _NO_ENSEMBLE]
+    return replace(
+        certificate,
+        assumptions=[*certificate.assumptions, _OF_DRIFT, *of_hammer],
         strategies=entries,
-        clusters=lottery.advice(tolerance, delta) if lottery else None,
-        left_out=list(_left_out(measured, lottery)),
-    )
-
-
-def certify_measured(name: str, measured: Measured, confidence: float, rows_name: str) -> Certificate:
-    """Of a model that is known only by its decisions."""
-    entry = Entry(**vars(assess(measured, confidence, risk(confidence))))
-    return Certificate(
-        confidence=confidence,
-        rows_name=rows_name,
-        rows=measured.rows,
-        assumptions=_assumptions(measured),
-        strategies={name: entry},
-        clusters=None,
-        left_out=list(_left_out(measured, None)),
+        clusters=stochastic.advice(tolerance, delta),
+        left_out=[*unmeasured, *_beyond_the_theorems(compiled)],
     )
 
 
@@ -194,22 +218,20 @@ def _hammer(
     return Hammer(**vars(assessment), rows=len(validation), price=paid), None
 
 
-def _left_out(measured: Measured, lottery: EnsembleOnRows | None) -> Iterator[LeftOut]:
-    compiled = measured.compiled
-    definitions = {rate.definition.name: rate.definition for rate in compiled.rates}
-    if not measured.labelled:
+def _unmeasured(measured: Measured) -> Iterator[LeftOut]:
+    if not measured.labelled_rows:
         yield LeftOut("figures that compare decisions with labels", "These rows have no labels.")
-    for name, definition in definitions.items():
-        if measured.labelled and not (definition.binomial or definition.ratio or measured.bounded):
-            reason = (
-                "It needs every target and prediction to lie within the range of training, scaled to 0 to 1."
-            )
-            yield LeftOut(f"upper end of {name}()", reason)
-        if lottery and definition.ratio:
+    elif not measured.bounded:
+        reason = "It needs every target and prediction to lie within the range of training, scaled to 0 to 1."
+        losses = {rate.definition.name for rate in measured.compiled.rates if is_loss(rate)}
+        yield from (LeftOut(f"upper end of {name}()", reason) for name in sorted(losses))
+
+
+def _beyond_the_theorems(compiled: CompiledProblem) -> Iterator[LeftOut]:
+    for name, definition in {rate.definition.name: rate.definition for rate in compiled.rates}.items():
+        if definition.ratio:
             yield LeftOut(f"theorem on the drift of {name}()", "Its denominator depends on the decisions.")
-        elif lottery and not definition.binomial:
+        elif not definition.binomial:
             yield LeftOut(f"theorem on the drift of {name}()", "The theorems need a loss that is 0 or 1.")
-    if lottery is None:
-        yield LeftOut("drift bounds", "They need the ensemble that the model was made from.")
-    elif compiled.output.kind == "regression":
+    if compiled.output.kind == "regression":
         yield LeftOut("lower bound on drift", "Theorem 1 is about classifiers.")

@@ -1,22 +1,25 @@
 """One model's decisions on some rows, and the bounds that they put on any formula of its rates."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from derand_torch.guarantees.means import FScore, Loss, Mean, Moments, Share, melded
-from derand_torch.guarantees.units import cells_counted, table_of, unit_counts
+from derand_torch.guarantees.units import cells_counted, unit_counts
 from derand_torch.rates.basic import Case
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.expressions import Basic
-from derand_torch.rates.labels import Labels
+from derand_torch.rates.expressions import Basic, Constraint, restricted
+from derand_torch.rates.labels import HAS_LABEL, Labels
 from derand_torch.rates.linear_forms import LinearForms
+from derand_torch.solvers.rows import count_decisions
 
 _MELDED = 12  # of one formula's forms. The others are further from its largest, and keep a wider bound.
 
 
 class Measured:
-    """Without `labelled`, `labels.y` is a placeholder, and the rates that need it have no rows.
+    """Everything that a certificate is made from. A rate that needs labels counts the rows that have one.
 
     Attributes:
         means: What bounds each rate.
@@ -25,33 +28,33 @@ class Measured:
             if the targets are in range.
     """
 
-    def __init__(
-        self, compiled: CompiledProblem, decisions: Tensor, labels: Labels, labelled: bool = True
-    ) -> None:
+    def __init__(self, compiled: CompiledProblem, decisions: Tensor, labels: Labels) -> None:
         decisions = decisions.cpu()
         labels = labels.map(Tensor.cpu)
         self.compiled = compiled
+        self.labels = labels
         self.rows = len(labels)
-        self.labelled = labelled
+        has_label = labels.attributes.get(HAS_LABEL)
+        self.labelled_rows = self.rows if has_label is None else labels.count(has_label)
         in_range = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
         self.bounded = in_range or compiled.output.kind != "regression"
         self.is_weighted = labels.weight is not None and len(labels.weight[labels.weight > 0].unique()) > 1
         self.has_repeats = labels.key is not None and len(labels.key.unique()) < len(labels)
-        self.table = table_of(compiled, decisions, labels)
-        unknown = [not labelled and needs_labels(rate) for rate in compiled.rates]
-        self.terms = compiled.terms(self.table)
-        self.terms[torch.tensor([*unknown, *unknown, False])] = torch.nan
+
+        counting = compiled if has_label is None else _where_labelled(compiled)
+        self.table = count_decisions(decisions, counting, labels)
+        self.terms = counting.terms(self.table)
 
         is_plain = labels.weight is None and not self.has_repeats
         by_unit = np.array([not is_plain or is_loss(rate) for rate in compiled.rates])
-        units = unit_counts(compiled, decisions, labels, by_unit) if by_unit.any() else None
-        self._support = units.perfect if units and self.has_repeats else cells_counted(compiled)
-        totals = torch.stack(compiled.counts(self.table), dim=1).tolist()
+        units = unit_counts(counting, decisions, labels, by_unit) if by_unit.any() else None
+        self._support = units.perfect if units and self.has_repeats else cells_counted(counting)
+        totals = torch.stack(counting.counts(self.table), dim=1).tolist()
         self.means: list[Mean] = []
         sizes = []
         for index, rate in enumerate(compiled.rates):
             counts = units.of_rate(index) if units and by_unit[index] else totals[index]
-            mean, size = self._mean(rate, *((0.0, 0.0, 0.0) if unknown[index] else counts))
+            mean, size = self._mean(rate, *counts)
             self.means.append(mean)
             sizes.append(size)
         self.sizes = torch.tensor(sizes, dtype=torch.float64)
@@ -150,6 +153,15 @@ def needs_labels(rate: Basic) -> bool:
     case = Case(classes[:, None], classes[None], 1, torch.zeros(2, 1))
     parts = (torch.as_tensor(part).expand(2, 2) for part in rate.definition.count(case, *rate.arguments))
     return any(not torch.equal(*part) for part in parts)
+
+
+def uses_labels(constraint: Constraint) -> bool:
+    return any(map(needs_labels, constraint.excess.leaves()))
+
+
+def _where_labelled(compiled: CompiledProblem) -> CompiledProblem:
+    rates = [restricted(rate, {HAS_LABEL: 1}) if needs_labels(rate) else rate for rate in compiled.rates]
+    return compiled.rewritten(replace(compiled.linear, rates=rates), compiled.absent)
 
 
 def _moments(hits: float | np.ndarray, rows: float | np.ndarray) -> Moments:

@@ -3,9 +3,7 @@
 A digest is over the rows' encoded features in any order, so it outlasts a change of the file's format.
 """
 
-import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from itertools import accumulate
 from typing import Any
@@ -14,32 +12,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandWarning
-from derand_torch.guarantees.certificate import Certificate
-from derand_torch.kernels.hashing import fingerprint
-
-_BLOCK = 2**16  # rows hashed at once, since a table may be larger than memory
-_REUSED = (
-    "These rows include those that the model was trained on, so its figures are too good and prove nothing "
-    "about new rows. Use rows that training did not see, such as those that splits.csv calls test."
-)
+from derand_torch.kernels.members import Members
+from derand_torch.solvers.rows import Rows
 
 
-def training_marks(features: Mapping[str, Tensor]) -> dict[str, Any]:
-    """For a model's `origin`, from each split's features: the training rows, with "val", and with "test"."""
-    splits = [features[split] for split in ("train", "val", "test") if split in features]
-    prints = torch.cat([fingerprint([block]) for x in splits for block in x.split(_BLOCK)])
-    ends = accumulate(map(len, splits))
-    return {"trained_on": [{"rows": end, "digest": _in_any_order(prints[:end])} for end in ends]}
+def training_record(rows: Rows, members: Members) -> dict[str, Any]:
+    """For a model's `origin`: what a certificate needs to know of the rows that it was fitted to."""
+    if rows.is_sample:  # no later table equals it, and its weights need not be the user's
+        return {}
+    weighted = {} if rows.labels.weight is None else {"weighted": True}
+    return training_marks([rows.fingerprints(members)]) | weighted
 
 
-def noting_reuse(certificate: Certificate, origin: Mapping[str, Any], prints: Tensor) -> Certificate:
-    """Warns if the rows with these fingerprints are, or begin with, a table that training read."""
+def training_marks(fingerprints: Sequence[Tensor]) -> dict[str, Any]:
+    """Of the training rows, and of those together with each further split."""
+    joined = torch.cat(list(fingerprints))
+    ends = accumulate(map(len, fingerprints))
+    return {"trained_on": [{"rows": end, "digest": _in_any_order(joined[:end])} for end in ends]}
+
+
+def reused_rows(origin: Mapping[str, Any], fingerprints: Tensor) -> int:
+    """How many rows trained the model, if these rows are, or begin with, a table that training read."""
     marks = origin.get("trained_on", [])
-    if all(_in_any_order(prints[: mark["rows"]]) != mark["digest"] for mark in marks):
-        return certificate
-    warnings.warn(_REUSED, DerandWarning, stacklevel=3)
-    return replace(certificate, assumptions=[_REUSED, *certificate.assumptions])
+    is_found = any(_in_any_order(fingerprints[: mark["rows"]]) == mark["digest"] for mark in marks)
+    return marks[0]["rows"] if is_found else 0
 
 
 def _in_any_order(prints: Tensor) -> str:

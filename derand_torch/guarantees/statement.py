@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from derand_torch.guarantees.caveats import Caveat
 from derand_torch.guarantees.certificate import Certificate, Entry
 from derand_torch.guarantees.verdicts import Check, Interval, RateInterval, Verdict
 
@@ -32,6 +33,10 @@ class Statement:
     def rates(self) -> list[RateInterval]:
         return self._entry.rates
 
+    @property
+    def caveats(self) -> list[Caveat]:
+        return self.certificate.caveats
+
     def to_json(self) -> dict[str, Any]:
         """As a run's certificate.json."""
         return self.certificate.to_json()
@@ -51,8 +56,10 @@ class Statement:
         yield f"  {self.objective.name} {_range(self.objective)}"
         yield ""
         yield f"Constraints: {self._summary()}"
+        yield from (f"  Note: {caveat.text}" for caveat in certificate.caveats)
         for check in self.constraints:
-            yield f"  {check.name}: {check.verdict}. It {_range(check)}."
+            part = f" on the {check.judged_on:,} rows with a label" * (check.judged_on < certificate.rows)
+            yield f"  {check.name}: {check.verdict}{part}. It {_range(check)}."
             needed = f" A verdict would take roughly {check.rows_needed:,} rows." if check.rows_needed else ""
             yield f"    {check.quantity} is {check.proof}.{needed}"
         if rates := [rate for rate in self.rates if rate.name != self.objective.name]:
@@ -65,6 +72,8 @@ class Statement:
         yield from (f"No {each.bound}. {each.reason}" for each in notes)
 
     def _summary(self) -> str:
+        if self.verdict == "not enough data" and all(each.verdict == "holds" for each in self.constraints):
+            return "not enough data for a verdict on these rows as a whole"
         if self.verdict == "not enough data":
             return "not enough data for a verdict; what is proven follows"
         return self.verdict if self.constraints else "none"

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
 
@@ -26,12 +25,6 @@ class UnitCounts(NamedTuple):
         columns = [part[:, [index]] for part in self]
         units = np.union1d(columns[1].indices, columns[2].indices)
         return [column.toarray()[units, 0] for column in columns]
-
-
-def table_of(compiled: CompiledProblem, decisions: Tensor, labels: Labels) -> Tensor:
-    """One model's table of counts."""
-    tables = [compiled.table(decisions[rows, None], labels[rows])[0] for rows in _blocks(compiled, labels)]
-    return torch.stack(tables).sum(0)
 
 
 def unit_counts(

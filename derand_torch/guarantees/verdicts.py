@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from derand_torch.guarantees.measured import Measured, is_loss, rates_in
+from derand_torch.guarantees.measured import Measured, is_loss, rates_in, uses_labels
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.compiled import Figures
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
@@ -47,6 +47,7 @@ class Check(Interval):
     rows: int  # behind the constraint's rate that has the fewest
     rows_needed: int | None  # an estimate of all the rows that a verdict would take, if the value stayed
     rests_on: str
+    judged_on: int  # the rows that can answer it: those with a label, if it needs one
 
     @property
     def proven_limit(self) -> str:
@@ -150,6 +151,7 @@ def _check(
         rows_needed=None if needed is None else roughly(needed),
         rests_on=" and ".join(sorted({_tails(rate, measured) for rate in constraint.excess.leaves()}))
         + (", melded for two rates of separate rows, else under a union bound" if len(rates) > 1 else ""),
+        judged_on=measured.labelled_rows if uses_labels(constraint) else measured.rows,
     )
 
 

@@ -13,6 +13,9 @@ from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.linear_bank import Bank, pick
 from derand_torch.kernels.projection import Directions, Grid, ProjectedBatch
 from derand_torch.kernels.saved_module import SavedModule
+from derand_torch.released_paths import moved_from
+
+__getattr__ = moved_from(__name__)
 
 WHOLE = 2**24  # probabilities are integers out of this, which float32 holds exactly
 WEIGHT_BITS = 27  # of a head's weights, so that a product with the probabilities stays within float64's 53

@@ -11,6 +11,8 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.kernels.output import Output
 
+# A column that marks the rows whose label is known, where some are not. No user's column has this name.
+HAS_LABEL = "has a label"
 _A_WEIGHT = "Give every row a finite weight of 0 or more."
 
 
@@ -52,6 +54,10 @@ class Labels:
             places = rows.nonzero()[:, 0].to(self.y.device)
             return self.map(lambda tensor: tensor.index_select(0, places))
         return self.map(lambda tensor: tensor[rows])
+
+    def count(self, marked: Tensor) -> int:
+        """How many rows are `marked`."""
+        return int(marked.sum())
 
     def __len__(self) -> int:
         return len(self.y)
@@ -99,17 +105,18 @@ def score_matrix(scores: Any, rows: int) -> Tensor:
     return scores if scores.ndim == 2 else scores.reshape(rows, -1)
 
 
+def check_weights(labels: Labels) -> None:
+    weight = labels.weight
+    if weight is not None and len(wrong := (~weight.isfinite() | (weight < 0)).nonzero()):
+        row = int(wrong[0])
+        raise DerandError(f"sample_weight is {weight[row]:g} in row {row} (counted from 0). {_A_WEIGHT}")
+
+
 def check_labels(labels: Labels, output: Output, references: Sequence[str]) -> None:
     """Refuse values that counting would misread."""
     if not labels.y.isfinite().all():
         raise DerandError("y holds NaN or infinite values. Remove those rows.")
-    if labels.weight is not None and len(
-        wrong := (~labels.weight.isfinite() | (labels.weight < 0)).nonzero()
-    ):
-        row = int(wrong[0])
-        raise DerandError(
-            f"sample_weight is {labels.weight[row]:g} in row {row} (counted from 0). {_A_WEIGHT}"
-        )
+    check_weights(labels)
     for name, values in labels.attributes.items():
         if values.is_floating_point() and not (values.frac() == 0).all():
             raise DerandError(f"{name} must hold whole numbers. Number its values from 0.")

@@ -8,6 +8,7 @@ from derand_torch.rates.expressions import Value, spell
 from derand_torch.rates.labels import Labels
 
 MAX_GROUPS = 256
+MISSING_LEVEL = "missing"  # the group of rows whose own is blank
 _TRUTH = {"false": 0, "true": 1}
 
 Levels = Mapping[str, Sequence[str]]
@@ -54,6 +55,11 @@ def groups_of(levels: Levels, name: str, labels: Labels) -> list[Value]:
             "Name every group, or give -1 to rows that are in none."
         )
     return list(groups)
+
+
+def blank_groups(names: Sequence[str]) -> list[int]:
+    """The groups whose rows lack a value, in any of the columns that form them."""
+    return [code for code, name in enumerate(names) if MISSING_LEVEL in name.split(" & ")]
 
 
 def _number(name: str) -> float | None:

@@ -176,6 +176,10 @@ def columns_of(problem: Problem) -> tuple[list[str], list[str], list[str]]:
     )
 
 
+def named_columns(problem: Problem) -> list[str]:
+    return sorted(set().union(*columns_of(problem)))
+
+
 def to_json(problem: Problem) -> dict[str, Any]:
     return {
         "constraints": [str(constraint) for constraint in problem.constraints],

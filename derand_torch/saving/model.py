@@ -8,11 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from derand_torch.encoding.intake import one_column
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
 from derand_torch.fitting.calibration import label_probabilities
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.problem import Problem
 from derand_torch.saving.inspectable import Inspectable
 from derand_torch.saving.reasons import reason_columns
@@ -60,8 +62,7 @@ class Model(nn.Module, Inspectable):
 
     def predict(self, frame: Any, key: Any = None) -> np.ndarray:
         """Each row's decision in the user's labels: `[rows]`, or `[rows, heads]`."""
-        x, key = self.encode(frame, key)
-        return self._decode(self.module(x, key=key))
+        return self._decode(self.module.decisions(*self._inputs(frame, key)))
 
     def explain(self, frame: Any, key: Any = None) -> pd.DataFrame:
         """Each row's prediction, the member and cluster that decided, and what the ensemble would say."""
@@ -82,6 +83,7 @@ class Model(nn.Module, Inspectable):
         explain: bool = False,
     ) -> pd.DataFrame:
         """The table that `derand predict` writes, given the flags of these names."""
+        frame = frame.to_pandas() if hasattr(frame, "to_pandas") else frame
         if not isinstance(frame, pd.DataFrame):
             if keep:
                 raise DerandError("keep names columns, so the rows must be a pandas DataFrame.")
@@ -109,6 +111,10 @@ class Model(nn.Module, Inspectable):
                 columns |= _columns("probability", decided.probability.numpy())
         return pd.DataFrame(columns)
 
+    def _inputs(self, frame: Any, key: Any = None) -> tuple[Inputs, Tensor | None]:
+        x, key = self.encode(frame, key)
+        return Inputs((x,)), key
+
     def _score(self, x: Tensor) -> np.ndarray:
         if (kind := self.module.members.output.kind) != "binary":
             raise DerandError(
@@ -135,12 +141,9 @@ class Model(nn.Module, Inspectable):
 
 def keys_of(ids: Any, rows: int) -> Tensor:
     """One int64 for each row's id, be it a number or text."""
-    ids = np.asarray(ids).reshape(-1)
-    if len(ids) != rows:
-        raise DerandError(f"There are {rows} rows, but key has {len(ids)} values. Give one for each row.")
-    return torch.tensor(
-        ids.astype(np.int64) if ids.dtype.kind in "iu" else to_keys(pd.Series(ids, name="key"))
-    )
+    column = one_column(ids, rows, "key")
+    is_whole = column.dtype.kind in "iu" and not column.hasnans
+    return torch.tensor(column.to_numpy().astype(np.int64) if is_whole else to_keys(column))
 
 
 def beside(kept: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:

@@ -49,17 +49,9 @@ def save(
             f"A {type(model).__name__} cannot be saved. Pass one of Derandomize's models, a loaded one or a "
             "dr.Classifier: of a search, its best_estimator_; of a Pipeline, a Classifier around that."
         )
-    schema = schema or model.schema
-    problem = problem or model.problem
-    content = {
-        "written_by": __version__,
-        "strategy": getattr(strategy, "name", strategy) or model.strategy,
-        "origin": model.module.origin,
-        "problem": problem and to_json(problem),
-        "schema": schema and schema.to_json(),
-        "module": model.module,
-    }
-    folder.write(path, content, version=_format_version(model.module, schema, problem))
+    name = getattr(strategy, "name", strategy)
+    model = Model(model.module, schema or model.schema, problem or model.problem, name or model.strategy)
+    folder.write(path, content_of(model), version=_format_version(model.module, model.schema, model.problem))
 
 
 def load(path: str | Path, network: nn.Module | None = None) -> Model:
@@ -70,16 +62,30 @@ def load(path: str | Path, network: nn.Module | None = None) -> Model:
             network inside it. Its weights do not matter, and it is left as it is.
     """
     content = folder.read(path, network)
-    if not (isinstance(content, dict) and isinstance(module := content.get("module"), Deterministic)):
+    if not (isinstance(content, dict) and isinstance(content.get("module"), Deterministic)):
         raise DerandError(f"{path} holds no deterministic model. Give a folder such as run/models/varbin.")
-    module.origin = content["origin"]
-    schema = content["schema"]
-    problem = content["problem"]
-    model = Model(
-        module, schema and Schema.from_json(schema), problem and from_json(problem), content["strategy"]
-    )
+    model = model_of(content)
     model.checksum = json.loads(Path(path, folder.DESCRIPTION).expanduser().read_bytes())["checksum"]
     return model
+
+
+def content_of(model: Model) -> dict[str, Any]:
+    return {
+        "written_by": __version__,
+        "strategy": model.strategy,
+        "origin": dict(model.module.origin),
+        "problem": model.problem and to_json(model.problem),
+        "schema": model.schema and model.schema.to_json(),
+        "module": model.module,
+    }
+
+
+def model_of(content: dict[str, Any]) -> Model:
+    module = content["module"]
+    module.origin = content["origin"]
+    schema = content["schema"] and Schema.from_json(content["schema"])
+    problem = content["problem"] and from_json(content["problem"])
+    return Model(module, schema, problem, content["strategy"])
 
 
 def _format_version(module: Deterministic, schema: Schema | None, problem: Problem | None) -> int:

@@ -99,6 +99,7 @@ class Lagrangian(L.Callback):
         self._usage: Usage | None = None
         self._splits: dict[str, Rows] = {}
         self._step = 0
+        self._data: FitData
 
     @property
     def history(self) -> list[dict[str, float]]:

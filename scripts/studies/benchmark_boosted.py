@@ -92,10 +92,13 @@ def compare(dataset: str, task: str, splits: int) -> None:
         train, test = setup.dataset.splits["train"], setup.dataset.splits["test"]
         columns = ScorerRecipe(one_hot_runs(setup.dataset.schema)).columns(train.x.shape[1])
         categories = list(range(len(columns.numbers), len(columns)))
-        rows = columns(train.x).numpy(), train.y.numpy(), train.attributes["group"].numpy()
+        rows = columns(train.x).numpy(), train.labels.y.numpy(), train.labels.attributes["group"].numpy()
         peers = Peers(task, categories, *rows, seed)
         judge = partial(
-            quality, y=test.y.numpy(), group=test.attributes["group"].numpy(), is_odds=peers.is_odds
+            quality,
+            y=test.labels.y.numpy(),
+            group=test.labels.attributes["group"].numpy(),
+            is_odds=peers.is_odds,
         )
 
         # The first call of all also imports.

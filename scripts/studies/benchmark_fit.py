@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import peers
 import torch
-from common import SECONDS, fit, rows_of, show, timed
+from common import SECONDS, fit, show, timed
 
 import derand_torch as dr
 from derand_torch.datasets import named_source
@@ -52,12 +52,9 @@ def frontier(splits: Any) -> list[tuple[float, float]]:
     """Test error and gap at each slack, from the snapshots of one training."""
     pool = fit(dr.Problem(dr.equalized_odds(peers.SLACK)), splits["train"])[0].ensemble.pool
     compiled_problems = [
-        CompiledProblem.of(dr.Problem(dr.equalized_odds(s)), 1, rows_of(splits["train"]).labels)
-        for s in SLACKS
+        CompiledProblem.of(dr.Problem(dr.equalized_odds(s)), 1, splits["train"].labels) for s in SLACKS
     ]
-    on_test = compiled_problems[0].terms(
-        count_members(pool.members, compiled_problems[0], rows_of(splits["test"]))
-    )
+    on_test = compiled_problems[0].terms(count_members(pool.members, compiled_problems[0], splits["test"]))
     figures = [
         compiled.figures(best_mixture(compiled, pool.terms) @ on_test) for compiled in compiled_problems
     ]

@@ -159,22 +159,22 @@ def validity(samples: int) -> None:
 
 def adult(seeds: int) -> None:
     """One ensemble, and the default strict VarBin with each seed."""
-    from common import fit, rows_of, show, timed
+    from common import fit, show, timed
 
     from derand_torch.datasets import named_source
     from derand_torch.encoding.prepare import prepare
-    from derand_torch.guarantees.certificate import certify
+    from derand_torch.guarantees.certificate import certify_with_drift
     from derand_torch.training.lagrangian import outcome_of
 
     splits = prepare(named_source("adult"), seed=0).splits
     ensemble, data = outcome_of(fit(dr.Problem(dr.equalized_odds(0.02)), splits["train"])[0])
     compiled = data.require_compiled("This study")
-    test = rows_of(splits["test"])
+    test = splits["test"]
     figures = []
     for seed in range(seeds):
         models = {"varbin": dr.VarBin(seed=seed, strict=True).fit(ensemble, data)}
         seconds, found = timed(
-            lambda models=models: certify(compiled, models, test, ensemble=ensemble, data=data), 1
+            lambda models=models: certify_with_drift(compiled, models, test, ensemble=ensemble, data=data), 1
         )
         entry = found.strategies["varbin"]
         gap = entry.constraints[0]

@@ -21,9 +21,6 @@ import torch
 from torch import Tensor, nn
 
 import derand_torch as dr
-from derand_torch.encoding.prepare import Split
-from derand_torch.kernels.inputs import Inputs
-from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 from derand_torch.training.loader import TensorBatches
 
@@ -48,12 +45,12 @@ def trainer(*callbacks: L.Callback, **settings: Any) -> L.Trainer:
 
 
 def fit(
-    problem: dr.Problem, train: Split, *strategies: Any, outputs: int = 1, steps: int = 150, **settings: Any
+    problem: dr.Problem, train: Rows, *strategies: Any, outputs: int = 1, steps: int = 150, **settings: Any
 ) -> tuple[Any, Any]:
     """The two callbacks, after training the linear model as the application does."""
     lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
     runner = trainer(lagrangian, post, max_steps=steps)
-    batches = TensorBatches(runner, (train.x, train.y, train.attributes), None, steps, 0)
+    batches = TensorBatches(runner, (train.x, train.labels.y, train.labels.attributes), None, steps, 0)
     runner.fit(dr.Linear(problem, train.x, outputs), batches)
     return lagrangian, post
 
@@ -77,13 +74,9 @@ def fit_boosted(setup: "Setup", *strategies: Any, **settings: Any) -> tuple[Any,
 
     lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
     train, runner = setup.dataset.splits["train"], trainer(lagrangian, post, max_epochs=1)
-    batches = TensorBatches(runner, (train.x, train.y, train.attributes), None, 1, 0)
+    batches = TensorBatches(runner, (train.x, train.labels.y, train.labels.attributes), None, 1, 0)
     runner.fit(build_module(setup, setup.compiled.problem), batches, batches)
     return lagrangian, post
-
-
-def rows_of(split: Split) -> Rows:
-    return Rows([Inputs((split.x,))], Labels(split.y, split.attributes))
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

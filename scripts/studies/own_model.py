@@ -15,7 +15,8 @@ from sklearn.frozen import FrozenEstimator
 
 import derand_torch as dr
 from derand_torch.datasets import EMBEDDED, adult
-from derand_torch.encoding.prepare import Split
+from derand_torch.rates.labels import Labels
+from derand_torch.solvers.rows import Rows
 
 FN_COST = 5
 CAP = 0.3
@@ -44,7 +45,7 @@ def by_linear(booster: Any, problem: dr.Problem, X: pd.DataFrame, y: Any, group:
     numbers = (numbers - numbers.iloc[rows].mean()) / numbers.iloc[rows].std()
     table = numbers.join(pd.get_dummies(X.select_dtypes("category")))
     x = torch.tensor(table.to_numpy(np.float32))
-    train = Split(x[rows], torch.tensor(y[rows]), {"group": torch.tensor(group[rows])}, None, rows)
+    train = Rows.of(x[rows], Labels.of(y[rows], group[rows]))
     _, post = fit(problem, train, dr.Auto(), steps=300)
     explained = post.models["auto"].explain(x)
     return explained.decision.numpy(), explained.probability.numpy()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import fit, rows_of, show
+from common import fit, show
 from matplotlib.figure import Figure
 
 import derand_torch as dr
@@ -49,7 +49,7 @@ def drift_and_order(dataset: Dataset, seed: int) -> tuple[dict[str, list[float]]
     models["random shifts, 16"] = ByMember(like.members, like.weights, shifts)
 
     found = defaultdict(list)
-    for rows in (rows_of(dataset.splits[split]) for split in ("train", "test")):
+    for rows in (dataset.splits[split] for split in ("train", "test")):
         votes = ensemble.members(ensemble.members.project(rows.blocks[0]))
         exact = compiled.values(compiled.terms(ensemble.expected(compiled.table(votes, rows.labels))))
         coins = torch.multinomial(ensemble.weights, len(rows) * 20, True, generator=random).view(-1, 20)
@@ -69,7 +69,7 @@ def auto_on_parity(dataset: Dataset, task: str, seed: int) -> tuple[float, float
     """`auto`'s train violation, and its test error less the stochastic model's."""
     lagrangian, post = fit(dr.Problem(PRESETS[task]()), dataset.splits["train"], dr.Auto(seed=seed))
     ensemble, compiled = lagrangian.ensemble, lagrangian._data.compiled
-    train, test = (rows_of(dataset.splits[split]) for split in ("train", "test"))
+    train, test = (dataset.splits[split] for split in ("train", "test"))
     on_train, on_test = (
         compiled.terms(count_model(post.models["auto"], compiled, rows)) for rows in (train, test)
     )

@@ -12,6 +12,7 @@ import pandas as pd
 import platformdirs
 import pytest
 import torch
+from helpers import labels_and_groups
 
 from derand_torch.datasets import EMBEDDED, dataset_names, named_source
 from derand_torch.datasets._download import Download, local_file
@@ -57,14 +58,14 @@ def file_of(name):
 def test_a_saved_schema_reads_the_publishers_file(name, regression, rows, kind, protected):
     path = file_of(name)
     data = prepare(named_source(name, regression=regression), seed=0)
-    assert sum(len(split.y) for split in data.splits.values()) == rows
+    assert sum(len(split) for split in data.splits.values()) == rows
     assert (data.schema.kind, data.protected) == (kind, protected)
     schema, test = Schema.from_json(json.loads(json.dumps(data.schema.to_json()))), data.splits["test"]
-    frame = pd.concat(schema.read(path)).loc[test.rows.numpy()]
-    y, attributes = schema.labelled(frame)
+    frame = pd.concat(schema.read(path)).loc[data.positions["test"].numpy()]
+    y, attributes = labels_and_groups(schema, frame)
     assert torch.equal(schema.encode(frame)[0], test.x)
-    assert torch.equal(y, test.y)
-    assert all(torch.equal(codes, test.attributes[key]) for key, codes in attributes.items())
+    assert torch.equal(y, test.labels.y)
+    assert all(torch.equal(codes, test.labels.attributes[key]) for key, codes in attributes.items())
     assert not set(schema.inputs) & set(schema.label_inputs)
 
 
@@ -106,8 +107,10 @@ def test_toxicity_keeps_the_authors_split_and_predicts_from_text(tmp_path, monke
 
     data = prepare(named_source("wiki_toxicity"), seed=0)
     train = data.splits["train"]
-    assert (train.rows.tolist(), train.y.tolist()) == ([8, 9, 10, 11], [1, 1, 0, 0])
-    assert [data.schema.levels["group"][code] == data.protected for code in train.attributes["group"]] == [
+    assert (data.positions["train"].tolist(), train.labels.y.tolist()) == ([8, 9, 10, 11], [1, 1, 0, 0])
+    assert [
+        data.schema.levels["group"][code] == data.protected for code in train.labels.attributes["group"]
+    ] == [
         0,
         1,
         0,

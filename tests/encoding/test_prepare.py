@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import labels_and_groups
 
 from derand_torch.encoding import prepare as preparing
 from derand_torch.encoding.prepare import prepare
@@ -23,7 +24,7 @@ def with_cell(frame, column, row, value):
 def test_every_row_lands_in_one_split_by_seed(fit, loans):
     data = fit(loans)
     assert [len(split.x) for split in data.splits.values()] == [53, 27, 40]
-    assert sorted(torch.cat([split.rows for split in data.splits.values()]).tolist()) == list(range(120))
+    assert sorted(torch.cat(list(data.positions.values())).tolist()) == list(range(120))
     assert data.digest == fit(loans).digest
     assert data.digest != fit(loans, seed=1).digest
     assert data.digest != fit(with_cell(loans, "income", 7, 1)).digest
@@ -45,7 +46,7 @@ def test_the_summary_says_what_was_understood(fit, loans):
 
 def test_the_encoding_is_fitted_on_training_rows_only(fit, loans):
     data = fit(loans)
-    row = int(data.splits["test"].rows[0])
+    row = int(data.positions["test"][0])
     changed = fit(with_cell(with_cell(loans, "income", row, 1e9), "city", row, "Oslo"))
     assert changed.schema == data.schema
     income = data.splits["train"].x[:, data.schema.feature_names.index("income")]
@@ -68,15 +69,17 @@ def test_labels_come_back_as_they_went_in(fit, loans, labels, positive, kind, cl
     data = fit(loans, positive=positive)
     schema, test = Schema.from_json(json.loads(json.dumps(data.schema.to_json()))), data.splits["test"]
     assert (schema, schema.kind, repr(schema.classes)) == (data.schema, kind, repr(classes))
-    assert schema.decode(test.y).tolist() == loans.repaid[test.rows.numpy()].tolist()
-    assert schema.decode(test.y[:, None].expand(-1, 3)).shape == (40, 3)
+    assert schema.decode(test.labels.y).tolist() == loans.repaid[data.positions["test"].numpy()].tolist()
+    assert schema.decode(test.labels.y[:, None].expand(-1, 3)).shape == (40, 3)
 
 
 def test_a_quantity_is_scaled_by_its_training_range(fit, loans):
     data = fit(loans, target="income")
     train = data.splits["train"]
-    assert (data.schema.kind, train.y.min(), train.y.max()) == ("regression", 0, 1)
-    assert data.schema.decode(train.y) == pytest.approx(loans.income[train.rows.numpy()].to_numpy(), abs=1)
+    assert (data.schema.kind, train.labels.y.min(), train.labels.y.max()) == ("regression", 0, 1)
+    assert data.schema.decode(train.labels.y) == pytest.approx(
+        loans.income[data.positions["train"].numpy()].to_numpy(), abs=1
+    )
 
 
 def test_one_label_against_the_rest_is_noted(fit, loans):
@@ -142,9 +145,9 @@ def test_unseen_values_are_counted_in_one_warning(fit, loans):
     assert len(caught) == 1
     assert x.isfinite().all()
     assert schema.encode(loans[:0])[0].shape == (0, x.shape[1])
-    assert schema.labelled(loans[:1].assign(sex="Unstated"))[1]["group"].tolist() == [-1]
+    assert schema.attributes["group"].encode([pd.Series(["Unstated"])]).tolist() == [-1]
     with pytest.raises(DerandError, match="'maybe' in row 0"):
-        schema.labelled(loans.assign(repaid="maybe"))
+        labels_and_groups(schema, loans.assign(repaid="maybe"))
 
 
 def test_suspect_columns_are_noted_and_ids_stay_out_of_the_schema(fit, loans):
@@ -189,8 +192,8 @@ def test_small_intersections_are_merged(fit, loans):
     assert levels["group"] == ["Female & Black", "Female & White", "Male & Black", "Male & White", "other"]
     assert levels["SEX"] == ["Female", "Male"]
     assert "merged into 'other'" in data.notes[0]
-    assert data.schema.labelled(loans[:2])[1]["group"].tolist() == [4, 4]
-    assert torch.equal(train.x[:, data.schema.group_features].argmax(1), train.attributes["group"])
+    assert labels_and_groups(data.schema, loans[:2])[1]["group"].tolist() == [4, 4]
+    assert torch.equal(train.x[:, data.schema.group_features].argmax(1), train.labels.attributes["group"])
     assert "city=Zürich" in data.schema.feature_names
 
 
@@ -211,13 +214,13 @@ def test_earlier_decisions_are_class_indices(fit, loans, spelling):
     )
     data = fit(loans, positive="paid", references=["OLD"])
     test = data.splits["test"]
-    assert test.attributes["OLD"].tolist() == loans.member[test.rows.numpy()].tolist()
+    assert test.labels.attributes["OLD"].tolist() == loans.member[data.positions["test"].numpy()].tolist()
     assert "old" not in data.schema.inputs
 
 
 def test_keys_do_not_depend_on_their_type(fit, loans):
     data = fit(loans.assign(account=range(120)), key="account")
-    assert torch.equal(data.splits["val"].key, data.splits["val"].rows)
+    assert torch.equal(data.splits["val"].labels.key, data.positions["val"])
     assert "account" not in data.schema.feature_names
 
     def key(value):
@@ -259,8 +262,8 @@ def test_a_large_table_streams_to_a_file_whatever_its_chunks(make_loans, tmp_pat
     streamed = prepare(source, seed=0, scratch=tmp_path / "scratch")
     assert streamed.digest == in_memory.digest
     assert list((tmp_path / "scratch").iterdir()) == []
-    for split in streamed.splits.values():
-        assert torch.equal(split.x, streamed.schema.encode(loans.iloc[split.rows.numpy()])[0])
+    for name, split in streamed.splits.items():
+        assert torch.equal(split.x, streamed.schema.encode(loans.iloc[streamed.positions[name].numpy()])[0])
 
 
 def test_a_damaged_schema_is_named():

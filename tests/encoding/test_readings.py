@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import labels_and_groups
 
 from derand_torch.app.tasks import Custom, HistogramMatching
 from derand_torch.datasets import EMBEDDED
@@ -126,7 +127,7 @@ def test_a_point_that_may_part_thousands_is_asked_about(build, people, tmp_path,
     data = build(path, "dataset.decimal=comma")
     assert data.summary[-1][2] == f"number from 4101 to 45948; {spelling.format('45.948')!r} is 45948"
     test = data.splits["test"]
-    assert torch.equal(encoded(data.schema, path)[test.rows], test.x)
+    assert torch.equal(encoded(data.schema, path)[data.positions["test"]], test.x)
 
 
 @pytest.mark.parametrize("codes", [("3.1", "3.10", "beta"), ("01", "1", "001"), ("250", "250.0", "V45")])
@@ -169,7 +170,7 @@ def test_labels_form_the_classes_that_were_meant(build, people, labels, positive
 )
 def test_every_positive_label_counts(build, people, labels, positive, y):
     people["repaid"] = cycle(*labels)
-    assert build(people, positive=positive).schema.labelled(people[:4])[0].tolist() == y
+    assert labels_and_groups(build(people, positive=positive).schema, people[:4])[0].tolist() == y
 
 
 @pytest.mark.parametrize(
@@ -291,7 +292,7 @@ def test_published_files_train_as_advised(build):
     adult = EMBEDDED / "adult.data.gz"
     assert "dataset.header_row=0" in refusal(build, adult, target="15", groups=["10"])
     data = build(adult, "dataset.header_row=0", "dataset.positive=>50K", target="15", groups=["10"])
-    assert sum(int(split.y.sum()) for split in data.splits.values()) == 7_841
+    assert sum(int(split.labels.y.sum()) for split in data.splits.values()) == 7_841
     crime = local_file("communities.data") or pytest.skip("DERAND_DATA_DIR lacks communities.data")
     settings = {
         "target": "128",
@@ -299,7 +300,7 @@ def test_published_files_train_as_advised(build):
         "task": Custom(name="", constraints=[], objective="squared_error()"),
     }
     assert "dataset.header_row=0" in refusal(build, crime, **settings)
-    assert sum(len(split.y) for split in build(crime, header_row=0, **settings).splits.values()) == 1_994
+    assert sum(len(split) for split in build(crime, header_row=0, **settings).splits.values()) == 1_994
 
 
 @pytest.mark.parametrize("blank", ["", "?"])
@@ -308,7 +309,7 @@ def test_rows_without_a_label_are_left_out_as_advised(build, people, blank):
     assert "dataset.skip_unlabelled=true" in refusal(build, people)
     data = build(people, "dataset.skip_unlabelled=true")
     assert data.notes == ["Rows without a label in 'repaid' are left out: 2."]
-    assert {*range(90)} - {row for split in data.splits.values() for row in split.rows.tolist()} == {3, 50}
+    assert {*range(90)} - {row for rows in data.positions.values() for row in rows.tolist()} == {3, 50}
     assert "No row has a label" in refusal(build, people.assign(repaid=blank), skip_unlabelled=True)
 
 
@@ -318,7 +319,7 @@ def test_a_dash_in_a_quantity_is_left_out_as_advised(build, people):
     data = build(
         people, advice(refusal(build, people, task=task), "missing"), skip_unlabelled=True, task=task
     )
-    assert sum(len(split.y) for split in data.splits.values()) == 89
+    assert sum(len(split) for split in data.splits.values()) == 89
 
 
 @pytest.mark.parametrize("grades", [range(19), (1, 2, 3, 4, 5)])

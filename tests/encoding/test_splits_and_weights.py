@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from helpers import labels_and_groups
 
 from derand_torch.datasets import named_source
 from derand_torch.encoding.prepare import prepare
@@ -11,7 +12,7 @@ from derand_torch.errors import DerandError
 
 
 def rows_of(data):
-    return {name: split.rows.tolist() for name, split in data.splits.items()}
+    return {name: rows.tolist() for name, rows in data.positions.items()}
 
 
 @pytest.mark.parametrize("key", [None, "account"])
@@ -53,7 +54,9 @@ def test_a_key_stays_in_one_split(build, loans):
     data = build(loans, key="account")
     accounts = [set(loans.account[rows]) for rows in rows_of(data).values()]
     assert sum(map(len, accounts)) == loans.account.nunique()
-    assert len(data.splits["train"].y) == pytest.approx(53, abs=int(loans.account.value_counts().max()))
+    assert len(data.splits["train"].labels.y) == pytest.approx(
+        53, abs=int(loans.account.value_counts().max())
+    )
     assert data.notes == []
 
 
@@ -79,7 +82,7 @@ def test_a_score_is_a_feature_though_it_gives_the_target_away(build, loans):
 def test_a_named_dataset_can_keep_its_numbers_and_take_weights():
     data = prepare(replace(named_source("adult"), buckets=False, weight="fnlwgt"), seed=0)
     assert {"age", "capital-gain"} <= set(data.schema.feature_names)
-    assert sum(split.weight.sum() for split in data.splits.values()) == 6_179_373_392
+    assert sum(split.labels.weight.sum() for split in data.splits.values()) == 6_179_373_392
 
 
 def test_weights_follow_their_rows_and_are_remembered(build, loans):
@@ -87,7 +90,7 @@ def test_weights_follow_their_rows_and_are_remembered(build, loans):
     data = build(loans, weight="W")
     test = data.splits["test"]
     schema = Schema.from_json(data.schema.to_json())
-    assert torch.equal(test.weight, test.rows.double() / 7)
+    assert torch.equal(test.labels.weight, data.positions["test"].double() / 7)
     assert schema.weights(loans).tolist() == loans.w.tolist()
     assert schema.weights(loans.drop(columns="w")) is None
     assert ("w" in schema.inputs, schema.format_version) == (False, 2)
@@ -113,5 +116,5 @@ def test_weights_that_are_all_zero_are_refused(build, loans, first, message):
 
 def test_a_quantity_beyond_the_training_range_stays_true(fit, loans):
     schema = fit(loans, target="income").schema
-    y, _ = schema.labelled(loans[:2].assign(income=[-5e6, 9e6]))
+    y, _ = labels_and_groups(schema, loans[:2].assign(income=[-5e6, 9e6]))
     assert schema.decode(y) == pytest.approx([-5e6, 9e6])

@@ -18,8 +18,7 @@ def fitted(constraint, groups):
 @pytest.mark.parametrize("names", [["A", "a"], [None, "NA"]])
 def test_groups_that_a_file_would_merge_stay_apart(names, tmp_path):
     groups = pd.Series(np.array(names)[CODES], name="grade")
-    with pytest.warns(dr.DerandWarning, match="count as one"):
-        model = fitted(f"positive_rate(grade='{names[1]}') <= 0.9", groups)
+    model = fitted(f"positive_rate(grade='{names[1]}') <= 0.9", groups)
     dr.save(model, tmp_path / "model")
     for each in (model, dr.load(tmp_path / "model")):
         (check,) = dr.certify(each, X[1:], Y[1:], groups[1:]).constraints

@@ -41,7 +41,7 @@ def reduction():
 
 def test_a_threshold_optimizer_on_adult_served_one_row_a_call(adult):
     train = adult.splits["train"]
-    x, y, sex = train.x.double().numpy(), train.y.numpy(), train.attributes["group"].numpy()
+    x, y, sex = train.x.double().numpy(), train.labels.y.numpy(), train.labels.attributes["group"].numpy()
     mitigator = ThresholdOptimizer(estimator=LogisticRegression(max_iter=500), constraints="equalized_odds")
     stable = dr.from_fairlearn(mitigator.fit(x, y, sensitive_features=sex))
     decisions = stable.predict(x[::-1], sex[::-1])[::-1]

@@ -16,6 +16,7 @@ from derand_torch.app.cli import main
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
 from derand_torch.guarantees.provenance import training_marks
+from derand_torch.kernels.hashing import fingerprint
 from derand_torch.saving.save_load import load, save
 
 ODD_CITY = "[red]Ely\x1b[0m"
@@ -47,7 +48,7 @@ def make_model(make_case, tmp_path_factory):
         weights = torch.zeros(1, len(slopes), train.x.shape[1])
         weights[0, :, schema.feature_names.index("score")] = torch.tensor(slopes)
         settings |= {"slopes": weights, "levels": schema.levels}
-        case = make_case(train.x, train.y, train.attributes, constraints, **settings)
+        case = make_case(train.x, train.labels.y, train.labels.attributes, constraints, **settings)
         model = dr.Threshold().fit(case.ensemble, case.data)
         save(model, folder / "model", schema=schema, problem=case.compiled.problem, strategy="threshold")
         return folder / "model"
@@ -314,7 +315,7 @@ def test_the_training_file_is_recognised_however_it_is_saved(audit, model, tmp_p
     frame = loans(300, 0)
     marked = load(model)
     x, _ = marked.encode(frame)
-    marked.module.origin = training_marks({"train": x[:200], "test": x[200:]})
+    marked.module.origin = training_marks(fingerprint([x]).split(200))
     save(marked, tmp_path / "marked")
     shuffled = frame.sample(frac=1, random_state=0).iloc[:, ::-1]
     files = [shuffled, frame[:200], pd.concat([frame, loans(50, 1)]), frame[200:], loans(300, 1)]

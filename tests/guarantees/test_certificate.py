@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 import derand_torch as dr
 from derand_torch.errors import DerandError
-from derand_torch.guarantees.certificate import certify
+from derand_torch.guarantees.certificate import certify_with_drift
 from derand_torch.guarantees.measured import Measured
 from derand_torch.guarantees.verdicts import assess
 from derand_torch.solvers.ensemble import Margins
@@ -20,7 +20,7 @@ SLOPES = [[[1, 1, 0, 0, 0]], [[0, 1, 0, 0, 0]]]
 
 def certified(case, strategy=None, rows=None, **settings):
     model = (strategy or dr.Threshold()).fit(case.ensemble, case.data)
-    certificate = certify(case.compiled, {"it": model}, rows or case.rows, **settings)
+    certificate = certify_with_drift(case.compiled, {"it": model}, rows or case.rows, **settings)
     assert json.loads(json.dumps(certificate.to_json(), allow_nan=False))["format"] == 1
     return certificate, certificate.strategies["it"], model
 
@@ -39,20 +39,22 @@ def melded(first, second, level):
 
 def test_adult_gaps_are_melded_and_proven_within_five_points_of_their_value(make_case, adult):
     train, test = adult.splits["train"], adult.splits["test"]
-    slope = torch.linalg.lstsq(train.x.double(), train.y.double()[:, None] - 0.5, driver="gelsd").solution.T
-    group = test.attributes["group"]
-    case = make_case(test.x, test.y, group, dr.equalized_odds(0.02), slopes=slope[None])
+    slope = torch.linalg.lstsq(
+        train.x.double(), train.labels.y.double()[:, None] - 0.5, driver="gelsd"
+    ).solution.T
+    group = test.labels.attributes["group"]
+    case = make_case(test.x, test.labels.y, group, dr.equalized_odds(0.02), slopes=slope[None])
     _, entry, model = certified(case)
     decided = model(test.x)
     for check, label in zip(entry.constraints, (1, 0), strict=True):
-        parts = [decided[(test.y == label) & (group == g)] for g in (0, 1)]
+        parts = [decided[(test.labels.y == label) & (group == g)] for g in (0, 1)]
         proven, high = (max(melded(*parts, level), melded(*parts[::-1], level)) for level in (0.05, 0.0125))
         low = -min(melded(*parts, 0.00625), melded(*parts[::-1], 0.00625))
         assert (check.proven, check.low, check.high) == pytest.approx((proven, max(0, low), high), abs=2e-5)
         assert check.value == pytest.approx(abs(parts[0].double().mean() - parts[1].double().mean()))
         assert check.proven <= check.value + 0.05
         assert check.rows == min(map(len, parts))
-    assert (entry.objective.low, entry.objective.high) == pytest.approx(exact(decided != test.y, 0.05))
+    assert (entry.objective.low, entry.objective.high) == pytest.approx(exact(decided != test.labels.y, 0.05))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
 from derand_torch.estimators.certifying import certify
 from derand_torch.guarantees.provenance import training_marks
+from derand_torch.kernels.hashing import fingerprint
 
 X, Y, GROUP = people(900)
 SEX = np.array(["Female", "Male"])[GROUP]
@@ -46,9 +47,9 @@ def saved(make_case, tmp_path_factory):
     train = data.splits["train"]
     slopes = torch.linspace(1, -1, train.x.shape[1])[None, None]
     settings = {"slopes": slopes, "levels": data.schema.levels}
-    case = make_case(train.x, train.y, train.attributes, PROBLEM.constraints, **settings)
+    case = make_case(train.x, train.labels.y, train.labels.attributes, PROBLEM.constraints, **settings)
     model = dr.Threshold().fit(case.ensemble, case.data)
-    model.origin = training_marks({name: split.x for name, split in data.splits.items()})
+    model.origin = training_marks([fingerprint([split.x]) for split in data.splits.values()])
     dr.save(model, folder / "model", schema=data.schema, problem=case.compiled.problem)
     return dr.load(folder / "model"), frame
 
@@ -152,7 +153,7 @@ def test_mistakes_are_named(module, saved):
         ((module, X, Y[:5], GROUP), {}, "900 rows"),
         ((module, X, None, GROUP), {}, "Pass them as y"),
         ((module, X, Y), {}, "'group'"),
-        ((module, X, REPAID, GROUP), {}, "not a label of the model"),
+        ((module, X, SEX, GROUP), {}, "is no label of"),
         ((module, X[:0], Y[:0], GROUP[:0]), {}, "no rows"),
         ((module, X, Y, GROUP), {"confidence": 95}, "confidence"),
         ((module, X, Y, GROUP), {"sample_weight": -torch.ones(900)}, "sample_weight"),

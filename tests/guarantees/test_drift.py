@@ -10,7 +10,7 @@ from scipy import stats
 
 import derand_torch as dr
 from derand_torch.guarantees import drift
-from derand_torch.guarantees.certificate import certify
+from derand_torch.guarantees.certificate import certify_with_drift
 from derand_torch.guarantees.drift import EnsembleOnRows, fresh_selectors
 from derand_torch.solvers.rows import count_members, count_model
 
@@ -25,7 +25,9 @@ def case(make_case):
 
 def entry(case, strategy, **settings):
     model = strategy.fit(case.ensemble, case.data)
-    certificate = certify(case.compiled, {"it": model}, case.rows, ensemble=case.ensemble, **settings)
+    certificate = certify_with_drift(
+        case.compiled, {"it": model}, case.rows, ensemble=case.ensemble, **settings
+    )
     return model, certificate.strategies["it"]
 
 
@@ -159,9 +161,11 @@ def test_every_kind_of_rate_is_measured_against_the_exact_ensemble(make_case, co
 
 def test_on_large_data_the_bounds_come_from_thinned_rows_and_the_drift_from_all(case, make_case, monkeypatch):
     model, whole = entry(case, dr.VarBin())
-    expected = certify(case.compiled, {"it": model}, case.take(slice(None, None, 3)), ensemble=case.ensemble)
+    expected = certify_with_drift(
+        case.compiled, {"it": model}, case.take(slice(None, None, 3)), ensemble=case.ensemble
+    )
     monkeypatch.setattr(drift, "MOST_ROWS", 200)
-    thinned = certify(case.compiled, {"it": model}, case.rows, ensemble=case.ensemble)
+    thinned = certify_with_drift(case.compiled, {"it": model}, case.rows, ensemble=case.ensemble)
     assert thinned.rows == 600
     found = thinned.strategies["it"].drift
     assert found == replace(expected.strategies["it"].drift, observed=whole.drift.observed)

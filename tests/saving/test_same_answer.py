@@ -171,7 +171,7 @@ def test_every_strategy_on_all_of_adult(adult, module, tmp_path):
     torch.manual_seed(0)
     train, x = adult.splits["train"], torch.cat([split.x for split in adult.splits.values()])
     scorer = getattr(dr, module)(dr.Problem(dr.equalized_odds(0.02), levels=adult.schema.levels), train.x)
-    models = fit(scorer, (train.x, train.y, train.attributes), *STRATEGIES, steps=300)[1].models
+    models = fit(scorer, (train.x, train.labels.y, train.labels.attributes), *STRATEGIES, steps=300)[1].models
     elsewhere = in_new_process(models, x, tmp_path)
     for name, model in models.items():
         answers = [elsewhere[name], with_two_threads(model, x), model(x.double())]

@@ -5,6 +5,7 @@ import gzip
 import pandas as pd
 import pytest
 import torch
+from helpers import labels_and_groups
 
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.source import table_source
@@ -112,11 +113,12 @@ def clean(make_loans, tmp_path_factory):
 @pytest.mark.parametrize("form", FORMS)
 def test_training(form, clean, loans, tmp_path):
     FORMS[form](loans, path := tmp_path / "loans")
-    for split, expected in zip(train(path).splits.values(), clean.splits.values(), strict=True):
+    data = train(path)
+    assert all(map(torch.equal, data.positions.values(), clean.positions.values()))
+    for split, expected in zip(data.splits.values(), clean.splits.values(), strict=True):
         assert torch.equal(split.x, expected.x)
-        assert torch.equal(split.y, expected.y)
-        assert torch.equal(split.rows, expected.rows)
-        assert torch.equal(split.attributes["group"], expected.attributes["group"])
+        assert torch.equal(split.labels.y, expected.labels.y)
+        assert torch.equal(split.labels.attributes["group"], expected.labels.attributes["group"])
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -125,16 +127,16 @@ def test_prediction(form, clean, loans, tmp_path):
     # Training wrote its years first, so it does not tell what 05/03/2022 is.
     options = ReadOptions(day_first={"day first": True, "month first": False}.get(form))
     (frame,), test = clean.schema.read(path, options), clean.splits["test"]
-    y, attributes = clean.schema.labelled(frame)
-    assert torch.equal(clean.schema.encode(frame)[0][test.rows], test.x)
-    assert torch.equal(y[test.rows], test.y)
-    assert torch.equal(attributes["group"][test.rows], test.attributes["group"])
+    y, attributes = labels_and_groups(clean.schema, frame)
+    assert torch.equal(clean.schema.encode(frame)[0][clean.positions["test"]], test.x)
+    assert torch.equal(y[clean.positions["test"]], test.labels.y)
+    assert torch.equal(attributes["group"][clean.positions["test"]], test.labels.attributes["group"])
 
 
 @pytest.mark.parametrize("dtype", [None, object, "string"])
 def test_a_row_of_a_users_frame_encodes_alike_alone(dtype, clean, loans):
     frame, test = loans if dtype is None else loans.astype(dtype), clean.splits["test"]
-    alone = torch.cat([clean.schema.encode(frame.iloc[[row]])[0] for row in test.rows.tolist()])
+    alone = torch.cat([clean.schema.encode(frame.iloc[[row]])[0] for row in clean.positions["test"].tolist()])
     assert alone.numpy().tobytes() == test.x.numpy().tobytes()
 
 

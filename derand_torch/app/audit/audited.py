@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import file_digest
 from itertools import pairwise
 from pathlib import Path
@@ -10,23 +10,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from derand_torch.app.audit.periods import Periods, periods_of
+from derand_torch.encoding import labelling
 from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.errors import DerandError
-from derand_torch.estimators import labelling
-from derand_torch.guarantees.certificate import Certificate, Data, certify_measured
-from derand_torch.guarantees.measured import Measured
-from derand_torch.guarantees.provenance import noting_reuse
+from derand_torch.estimators.certifying import Audit, needs_labels_throughout
+from derand_torch.estimators.deciding import Decided
+from derand_torch.guarantees.certificate import Data
 from derand_torch.guarantees.statement import Statement
 from derand_torch.guarantees.subgroups import Metric, Partition, Units
-from derand_torch.kernels.hashing import fingerprint
+from derand_torch.kernels.inputs import Inputs
 from derand_torch.progress import counted, stage
 from derand_torch.rates.basic import error, squared_error
-from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Problem, is_regression
+from derand_torch.rates.labels import HAS_LABEL, Labels
+from derand_torch.rates.problem import Problem, is_regression, named_columns
 from derand_torch.saving.chunks import encoded_chunks
 from derand_torch.saving.model import Model
 from derand_torch.tables.dates import parse_dates
@@ -41,17 +39,11 @@ _FEW_VALUES = 12
 
 @dataclass(frozen=True)
 class Audited:
-    """A file's raw rows, with their labels and the model's decisions. Unless `labelled`, `labels.y` is 0."""
+    """A file's raw rows, and their audit."""
 
-    model: Model
-    schema: Schema
-    compiled: CompiledProblem
     path: Path
     frame: pd.DataFrame
-    labels: Labels
-    labelled: bool
-    decisions: Tensor
-    fingerprints: Tensor
+    audit: Audit
 
     @staticmethod
     @stage("Reading and deciding the rows")
@@ -66,33 +58,46 @@ class Audited:
         frames = list(schema.read(path, options, labelled=True))
         frame = pd.concat(frames)
         frame.attrs = frames[0].attrs
-        y = labelling.target_in(schema, frame, problem)
-        names = set(labelling.named_columns(problem))
-        if GROUP in schema.attributes and labelling.has_columns(frame, labelling.sources_of(schema, GROUP)):
-            names.add(GROUP)  # for the search
-        columns, levels = labelling.columns_in(schema, frame, problem, sorted(names))
-        placeholder = torch.zeros(len(frame))
-        labels = Labels(placeholder if y is None else y, columns, schema.keys(frame), schema.weights(frame))
-        compiled = _compiled(model, schema, problem, levels, labels)
+
+        y = labelling.labels_in(schema, frame)
+        if y is None and needs_labels_throughout(problem):
+            raise DerandError(
+                f"The table has no column {schema.label_inputs[0]!r}. Add the labels, or check a constraint "
+                "that needs none, such as demographic_parity(0.05)."
+            )
+        names = set(named_columns(problem))
+        if labelling.has_columns(frame, list(map(schema.raw_column, schema.parts_of(GROUP)))):
+            names |= schema.attributes.keys() & {GROUP}  # for the search
+        sources = labelling.sources_in(schema, frame, sorted(names))
+
         chunks = encoded_chunks(model, path, options, labelled=True)
-        decided = [(model(x, key=key), fingerprint([x])) for x, key in chunks]
-        decisions, fingerprints = (torch.cat(parts) for parts in zip(*decided, strict=True))
-        file = Path(path).expanduser()
-        return Audited(model, schema, compiled, file, frame, labels, y is not None, decisions, fingerprints)
+        decided = Decided.join([Decided.of_model(model, Inputs((x,)), key) for x, key in chunks])
+        audit = Audit.of(decided, problem, y, sources, schema.weights(frame), to_levels)
+        return Audited(Path(path).expanduser(), frame, audit)
+
+    @property
+    def schema(self) -> Schema:
+        return self.audit.schema
+
+    @property
+    def labels(self) -> Labels:
+        return self.audit.labels
+
+    @property
+    def has_label(self) -> np.ndarray:
+        marks = self.labels.attributes.get(HAS_LABEL)
+        return np.ones(len(self.labels), bool) if marks is None else marks.numpy()
 
     @stage("Auditing")
     def statement(self, confidence: float) -> Statement:
-        certificate = self._certificate(slice(None), confidence)
         with self.path.open("rb") as file:
             data = Data(self.path.name, file_digest(file, "sha256").hexdigest())
-        checksums = dict.fromkeys(certificate.strategies, self.model.checksum)
-        certificate = replace(certificate, data=data).naming(checksums)
-        return Statement(noting_reuse(certificate, self.model.module.origin, self.fingerprints))
+        return self.audit.statement(confidence, "audit", data)
 
     def periods(self, name: str, confidence: float) -> Periods:
         column = column_of(self.frame, name)
         statements = {
-            period: Statement(self._certificate(torch.from_numpy(rows), confidence))
+            period: self.audit.of_part(torch.from_numpy(rows), confidence, "audit")
             for period, rows in counted("Auditing periods", periods_of(column).items())
         }
         return Periods(str(column.name), statements)
@@ -106,19 +111,19 @@ class Audited:
     def metrics(self, by_label: bool) -> list[Metric]:
         """With several heads, those of the first, which `derand predict` writes as the prediction."""
         y = self.labels.y.numpy()
-        decided = self.decisions.view(len(self.labels), -1)[:, 0].numpy()
-        parts = {"error rate": np.ones(len(y), bool)}
+        decided = self.audit.decided.decisions.view(len(self.labels), -1)[:, 0].numpy()
+        parts = {"error rate": self.has_label}
         if self.schema.kind == "regression":
             if by_label:
                 raise DerandError("--by-label needs classes, and this model is a regression. Leave it out.")
-            loss = np.square(decided - y, dtype=float)
+            loss = np.square(decided - y, dtype=float) * self.has_label
             name = "squared error" if loss.max() <= 1 else "squared error (capped at 1 a row)"
             return [Metric(name, loss.clip(max=1), *parts.values())]
         if by_label and self.schema.kind == "binary":
             parts |= {"false-negative rate": y == 1, "false-positive rate": y == 0}
         elif by_label:
             parts |= {f"error rate on {label!r}": y == code for code, label in enumerate(self.schema.classes)}
-        return [Metric(name, decided != y, rows) for name, rows in parts.items()]
+        return [Metric(name, decided != y, rows & self.has_label) for name, rows in parts.items()]
 
     def columns(self, priors: Mapping[str, float]) -> list[Partition]:
         """Every column but the label's."""
@@ -138,10 +143,6 @@ class Audited:
         return Partition(
             self.labels.attributes[GROUP].numpy(), [f"{name} is {v!r}" for v in attribute.levels]
         )
-
-    def _certificate(self, rows: Tensor | slice, confidence: float) -> Certificate:
-        measured = Measured(self.compiled, self.decisions[rows], self.labels[rows], self.labelled)
-        return certify_measured(self.model.strategy or "model", measured, confidence, "audit")
 
 
 def _problem(model: Model, constraints: Sequence[str]) -> Problem:
@@ -163,17 +164,6 @@ def _problem(model: Model, constraints: Sequence[str]) -> Problem:
                 "share() for a regression, and the other rates for classes."
             )
     return asked
-
-
-def _compiled(
-    model: Model, schema: Schema, problem: Problem, levels: labelling.Levels, labels: Labels
-) -> CompiledProblem:
-    output = model.module.members.output
-    # One target out of range shows that none of the periods has a bound on its errors.
-    output = replace(output, bounded=output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all()))
-    classes = {"label": [str(label) for label in schema.classes]} if schema.classes else {}
-    named = labelling.with_levels(problem, classes | schema.levels | problem.levels | levels)
-    return CompiledProblem(named, output, labels)
 
 
 def _split(column: pd.Series) -> tuple[np.ndarray, list[str]]:

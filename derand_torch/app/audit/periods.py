@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from derand_torch.encoding.attributes import MISSING_LEVEL
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.statement import Statement, printable
 from derand_torch.guarantees.verdicts import Check, Interval
+from derand_torch.rates.levels import MISSING_LEVEL
 from derand_torch.tables.dates import parse_dates
 from derand_torch.tables.values import to_levels, to_numbers
 

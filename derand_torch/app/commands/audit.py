@@ -106,11 +106,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _search(audited: "Audited", arguments: argparse.Namespace) -> "Search | None":
     from derand_torch.guarantees.subgroups import search
 
-    if not audited.labelled:
+    if not audited.has_label.any():
         if arguments.by_label or "findings" in arguments.fail_on:
             raise DerandError(
-                "--by-label and --fail-on findings search for errors, which takes every row's label. "
-                "Add the labels, or leave those flags out."
+                "--by-label and --fail-on findings search for errors, which takes labels. "
+                "Add them, or leave those flags out."
             )
         return None
     return search(

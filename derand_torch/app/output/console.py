@@ -33,7 +33,7 @@ def say(text: str = "") -> None:
 
 def show_dataset(setup: Setup) -> None:
     dataset = setup.dataset
-    sizes = " / ".join(f"{len(split.y):,}" for split in dataset.splits.values())
+    sizes = " / ".join(f"{len(split):,}" for split in dataset.splits.values())
     features = dataset.splits["train"].x.shape[1]
     say(f"{dataset.name}: {sizes} rows for {' / '.join(dataset.splits)}, {features} features")
     if setup.config["dataset"]["name"] == "table" or "_target_" in setup.config["dataset"]:
@@ -82,6 +82,8 @@ def _show_verdict(outcome: Outcome) -> None:
         say(f"  Train {each.train}; test {each.test}; new data {each.check.proof} ({each.meaning}).")
     if (more := len(everything) - _MOST_CONSTRAINTS) > 0:
         say(f"- {more} more are in the report.")
+    for caveat in outcome.certificate.caveats:
+        say(f"Note: {caveat.text}")
     say(cost(outcome))
 
 

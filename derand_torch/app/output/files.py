@@ -32,9 +32,9 @@ def write_files(out: Path, outcome: Outcome, run_name: str) -> None:
     outcome.results.to_csv(out / "results.csv", index=False)
     if len(outcome.frontier):
         outcome.frontier.to_csv(out / "frontier.csv", index=False)
-    splits = outcome.dataset.splits
-    rows = np.concatenate([split.rows.numpy() for split in splits.values()])
-    codes = np.repeat(np.arange(len(splits), dtype=np.int8), [len(split.rows) for split in splits.values()])
+    splits = outcome.dataset.positions
+    rows = np.concatenate([split.numpy() for split in splits.values()])
+    codes = np.repeat(np.arange(len(splits), dtype=np.int8), [len(split) for split in splits.values()])
     order = rows.argsort(kind="stable")
     table = pd.DataFrame({"row": rows[order], "split": pd.Categorical.from_codes(codes[order], list(splits))})
     table.to_csv(out / "splits.csv", index=False)

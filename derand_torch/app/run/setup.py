@@ -12,10 +12,8 @@ from derand_torch.encoding.prepare import Dataset, prepare
 from derand_torch.encoding.source import Source, as_names, table_source
 from derand_torch.encoding.splitting import SHARES
 from derand_torch.errors import DerandError
-from derand_torch.kernels.inputs import Inputs
 from derand_torch.progress import stage
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 
 
@@ -25,19 +23,21 @@ class Setup:
     task: Task
     dataset: Dataset
     compiled: CompiledProblem
-    rows: dict[str, Rows]  # by split
+
+    @property
+    def rows(self) -> dict[str, Rows]:
+        """By split."""
+        return self.dataset.splits
 
     @staticmethod
     @stage("Reading and encoding the rows")
     def of(config: Config) -> "Setup":
         task = build_task(config)
         dataset = build_dataset(config, task)
-        rows = {
-            name: Rows([Inputs((split.x,))], Labels(split.y, split.attributes, split.key, split.weight))
-            for name, split in dataset.splits.items()
-        }
-        compiled = CompiledProblem.of(task.problem(dataset), task.width(dataset), rows["train"].labels)
-        return Setup(config, task, dataset, compiled, rows)
+        compiled = CompiledProblem.of(
+            task.problem(dataset), task.width(dataset), dataset.splits["train"].labels
+        )
+        return Setup(config, task, dataset, compiled)
 
     def at_slack(self, slack: float) -> "Setup":
         """The rates stay the same, so members counted for one slack can be mixed for another."""

@@ -11,9 +11,9 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from derand_torch.app.run.cache import Entry, checkpointing
 from derand_torch.app.run.setup import Setup
 from derand_torch.arguments import optional
-from derand_torch.encoding.prepare import Split
 from derand_torch.errors import DerandError
 from derand_torch.progress import stage, tell
+from derand_torch.solvers.rows import Rows
 from derand_torch.training.lagrangian import Lagrangian
 from derand_torch.training.loader import TensorBatches
 from derand_torch.training.searching import Searching
@@ -38,7 +38,7 @@ def fit_module(
     config = setup.config
     splits = setup.dataset.splits
     settings = dict(config["trainer"])
-    batch_size, steps = _schedule(config["batch_size"], settings, len(splits["train"].y), steps)
+    batch_size, steps = _schedule(config["batch_size"], settings, len(splits["train"]), steps)
     if isinstance(module, Searching):  # it takes one process, and no steps
         settings = dict(_SEARCH_SETTINGS)
         steps = 1
@@ -85,9 +85,10 @@ def _trainer(settings: dict[str, Any], steps: int, callbacks: list[L.Callback], 
         ) from error
 
 
-def _batch(split: Split) -> tuple[Any, ...]:
-    weight = {} if split.weight is None else {"sample_weight": split.weight}
-    return split.x, split.y, split.attributes | weight, *([] if split.key is None else [split.key])
+def _batch(rows: Rows) -> tuple[Any, ...]:
+    labels = rows.labels
+    weight = {} if labels.weight is None else {"sample_weight": labels.weight}
+    return rows.x, labels.y, labels.attributes | weight, *([] if labels.key is None else [labels.key])
 
 
 class ShownSteps(L.Callback):

@@ -16,6 +16,7 @@ from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.run.trainer import fit_module
 from derand_torch.app.settings.config import leads
+from derand_torch.encoding.labelling import training_of
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.calibration import calibrate
 from derand_torch.fitting.evaluation import baseline
@@ -73,6 +74,7 @@ def _measured(
     _, data = as_strategies_see(ensemble, data)
     # Scores that the members share are computed once for all the models.
     rows = {split: own.scored(ensemble.members) for split, own in setup.rows.items()}
+    training = training_of(setup.dataset.schema, setup.compiled.problem)
     evidence = measure(
         setup.compiled,
         rows,
@@ -82,8 +84,9 @@ def _measured(
         data=replace(data, rows=_on_cpu(data.rows)),
         own_figures=setup.task.own_figures,
         validation_is_fresh=not searched,
+        training=replace(training, skipped_rows=setup.dataset.skipped_rows),
     )
-    _add_to_origins(setup, models)
+    _add_to_origins(setup, ensemble, models)
     by_slack = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
     assert ensemble.pool is not None
     return Outcome(
@@ -100,19 +103,19 @@ def _measured(
     )
 
 
-def _add_to_origins(setup: Setup, models: dict[str, Deterministic]) -> None:
+def _add_to_origins(setup: Setup, ensemble: Ensemble, models: dict[str, Deterministic]) -> None:
     """What a saved model needs for its scores and reasons, and to know the rows that trained it."""
     splits = setup.dataset.splits
-    marks = training_marks({name: split.x for name, split in splits.items()})
+    marks = training_marks([split.fingerprints(ensemble.members) for split in splits.values()])
     # A network is surer of its own training rows than it may be of others.
     held_out = setup.rows.get("val", setup.rows["train"])
     ordinary = {}  # most strategies keep the whole ensemble, and these depend on nothing else
     for model in models.values():
         calibrate(model, held_out)
-        ensemble = model.members, *model.weights.tolist()
-        if ensemble not in ordinary:
-            ordinary[ensemble] = ordinary_values(model, setup.dataset.schema, splits["train"].x)
-        model.origin = {**model.origin, **marks, "ordinary": ordinary[ensemble]}
+        mixture = model.members, *model.weights.tolist()
+        if mixture not in ordinary:
+            ordinary[mixture] = ordinary_values(model, setup.dataset.schema, splits["train"].x)
+        model.origin = {**model.origin, **marks, "ordinary": ordinary[mixture]}
 
 
 def _train(setup: Setup, entry: Entry, confidence: float | None = None, *after: Derandomize) -> Lagrangian:

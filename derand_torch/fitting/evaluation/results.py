@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.guarantees.certificate import Certificate, certify
+from derand_torch.guarantees.caveats import Training
+from derand_torch.guarantees.certificate import Certificate, certify_with_drift
 from derand_torch.guarantees.drift import drift_between
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem, Figures
@@ -44,6 +45,7 @@ def measure(
     data: FitData | None,
     own_figures: OwnFigures,
     validation_is_fresh: bool,
+    training: Training,
 ) -> Evidence:
     """`data` is what the strategies saw. `validation_is_fresh` says that no setting was chosen on "val"."""
     tables = {("unconstrained", name): count_model(unconstrained, compiled, splits[name]) for name in splits}
@@ -53,12 +55,13 @@ def measure(
         tables |= {(method, split): count_model(model, compiled, rows) for split, rows in splits.items()}
     neighbours = Neighbours(splits["test"], ensemble.members.grid.width)
     results = _results(compiled, tables, {"unconstrained": unconstrained, **models}, neighbours, own_figures)
-    certificate = certify(
+    certificate = certify_with_drift(
         compiled,
         dict(models),
         splits["test"],
         ensemble=ensemble,
         data=data,
+        training=training,
         validation=splits.get("val") if validation_is_fresh else None,
     )
     return Evidence(tables, results, certificate)

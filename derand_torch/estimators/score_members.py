@@ -44,7 +44,7 @@ class ThresholdMembers(Members):
 
 
 class Probabilities(Members):
-    """A lottery that is known only by each row's probability of each outcome. Those stand for its votes."""
+    """An ensemble that is known only by each row's probability of each outcome. Those stand for its votes."""
 
     by_probability = True
 
@@ -64,7 +64,7 @@ class Probabilities(Members):
         return votes.amax(1) < 1
 
 
-class Elsewhere(LabelModel):
+class Elsewhere(LabelModel, tag="elsewhere"):  # only a pickle holds this tag
     """Holds the place of a label model that stays in its own library. Its results come with the rows."""
 
     classes: int

@@ -1,0 +1,126 @@
+"""What a verdict leaves out or rests on, counted so that it can be stated beside the verdict."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from derand_torch.guarantees.measured import Measured, uses_labels
+from derand_torch.rates.labels import HAS_LABEL, Labels
+from derand_torch.rates.levels import MISSING_LEVEL, blank_groups
+from derand_torch.rates.problem import columns_of
+
+_MOST_NAMES = 5
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Where one `is_partial`, the constraints cannot be said to hold for the rows as a whole."""
+
+    about: str  # "labels", "groups", "weights" or "training rows"
+    rows: int
+    text: str
+    is_partial: bool = False
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a certificate needs to know of how a model was trained.
+
+    Attributes:
+        levels: For each column, how many of its levels training saw. Any further ones are new.
+        merged: For a column whose small groups were merged, the level that holds them.
+        reused_rows: How many of the certificate's rows trained the model.
+        skipped_rows: Those of its table that were set aside for lack of a label.
+    """
+
+    levels: Mapping[str, int] = field(default_factory=dict)
+    merged: Mapping[str, int] = field(default_factory=dict)
+    is_weighted: bool = False
+    reused_rows: int = 0
+    skipped_rows: int = 0
+
+
+def caveats_of(measured: Measured, training: Training) -> list[Caveat]:
+    found = [
+        *_of_labels(measured, training),
+        *_of_groups(measured, training),
+        *_of_weights(measured, training),
+    ]
+    text = (
+        f"These rows include the {training.reused_rows:,} that the model was trained on, so its figures are "
+        "too good and prove nothing about new rows. Use rows that training did not see, such as those that "
+        "a run's splits.csv calls test."
+    )
+    return [
+        each for each in (Caveat("training rows", training.reused_rows, text), *found) if each and each.rows
+    ]
+
+
+def blank_group(name: str, levels: Sequence[str], labels: Labels) -> Caveat | None:
+    rows = labels.count(_are_in(labels.attributes[name], blank_groups(levels)))
+    text = f"{rows:,} rows have no {name}. They count as a group of their own, named {MISSING_LEVEL!r}."
+    return Caveat("groups", rows, text) if rows else None
+
+
+def _of_labels(measured: Measured, training: Training) -> Iterator[Caveat]:
+    skipped = training.skipped_rows
+    yield Caveat(
+        "labels", skipped, f"{skipped:,} rows of the table have no label, and were left out of the run."
+    )
+
+    labels = measured.labels
+    is_needed = any(map(uses_labels, measured.compiled.problem.constraints))
+    if HAS_LABEL in labels.attributes and (is_needed or measured.labelled_rows):
+        rows = measured.rows - measured.labelled_rows
+        text = (
+            f"{rows:,} rows have no label. Figures that need labels are measured on the other "
+            f"{measured.labelled_rows:,}, and say nothing of rows that are unlike those."
+        )
+        yield Caveat("labels", rows, text, is_partial=is_needed)
+
+
+def _of_groups(measured: Measured, training: Training) -> Iterator[Caveat | None]:
+    labels = measured.labels
+    problem = measured.compiled.problem
+    picked, compared, references = columns_of(problem)
+    for name in sorted({*picked, *compared} & problem.levels.keys() - set(references)):
+        levels = problem.levels[name]
+        codes = labels.attributes[name]
+        yield blank_group(name, levels, labels)
+
+        rows = labels.count(codes < 0)
+        yield Caveat("groups", rows, f"{rows:,} rows are in no {name}, so no limit on it covers them.", True)
+
+        is_new = codes >= training.levels.get(name, len(levels))
+        rows = labels.count(is_new)
+        new = [repr(levels[code]) for code in codes[is_new].unique().tolist()]
+        listed = ", ".join(new[:_MOST_NAMES] + ["..."] * (len(new) > _MOST_NAMES))
+        text = f"{rows:,} rows have a {name} that training did not see: {listed}. Each counts as a group."
+        yield Caveat("groups", rows, text)
+
+        if (level := training.merged.get(name)) is not None:
+            rows = labels.count(codes == level)
+            text = (
+                f"{rows:,} rows are in small groups that count together as {levels[level]!r}, "
+                "so no gap among those is measured."
+            )
+            yield Caveat("groups", rows, text)
+
+
+def _of_weights(measured: Measured, training: Training) -> Iterator[Caveat]:
+    weight = measured.labels.weight
+    if weight is not None:
+        rows = measured.labels.count(weight == 0)
+        yield Caveat("weights", rows, f"{rows:,} rows have the weight 0, so they count in no rate.")
+    elif training.is_weighted:
+        text = (
+            f"The model was trained with weights, and these {measured.rows:,} rows have none, so the rates "
+            "here are not those that were constrained. Add the weights, or weights of 1 if rows count alike."
+        )
+        yield Caveat("weights", measured.rows, text, is_partial=True)
+
+
+def _are_in(codes: Tensor, chosen: list[int]) -> Tensor:
+    return torch.isin(codes, codes.new_tensor(chosen))
