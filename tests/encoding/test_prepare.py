@@ -128,7 +128,7 @@ def test_bad_training_input_is_named(fit, loans, change, settings, message):
         (lambda frame: with_cell(frame, "member", 2, "maybe"), "'member' has 'maybe' in row 2"),
         (lambda frame: frame.assign(visits="1,250"), "--decimal"),
         (lambda frame: frame.assign(joined="01/02/2024"), "--day-first"),
-        (lambda frame: with_cell(frame, "sex", 4, "Unstated"), "Group 'Unstated' in row 4"),
+        (lambda frame: with_cell(frame, "sex", 4, "Unstated"), "Group 'Unstated' was not seen.*row 4"),
         (lambda frame: frame.to_numpy(), "DataFrame"),
     ],
 )
