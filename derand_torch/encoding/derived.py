@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.tables.text import column_of, fold
-from derand_torch.tables.values import finite, look_up, numbers_as_trained
+from derand_torch.tables.values import look_up, numbers_in
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Derived:
     def fit(self, train: pd.DataFrame) -> Self:
         if self.rule != "above_percentile":
             return self
-        edge = np.nanpercentile(_numbers(column_of(train, self.column)), self.arguments[0])
+        edge = np.nanpercentile(numbers_in(column_of(train, self.column)), self.arguments[0])
         return replace(self, rule="above", arguments=[float(edge)])
 
     def apply(self, frame: pd.DataFrame) -> pd.Series:
@@ -34,9 +34,9 @@ class Derived:
         if self.rule == "copy":
             return column
         if self.rule == "clip":
-            return pd.Series(_numbers(column).clip(*self.arguments), column.index)
+            return pd.Series(numbers_in(column).clip(*self.arguments), column.index)
         if self.rule == "above":
-            values = _numbers(column)
+            values = numbers_in(column)
             answers = np.where(np.isnan(values), -1, values > self.arguments[0])
         elif self.rule == "equals":
             answers = look_up(column, {fold(self.arguments[0]): 1}).clip(min=0)
@@ -49,7 +49,3 @@ class Derived:
 def label_column(frame: pd.DataFrame, name: str, derived: dict[str, Derived]) -> pd.Series:
     """A target or attribute column, computed if it is derived."""
     return derived[name].apply(frame).rename(name) if name in derived else column_of(frame, name)
-
-
-def _numbers(column: pd.Series) -> np.ndarray:
-    return finite(column, numbers_as_trained(column), "number")

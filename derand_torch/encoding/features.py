@@ -12,7 +12,7 @@ import pandas as pd
 from derand_torch.encoding.embedding import MODEL, embed
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import USUAL_SPAN, date_order, dates_as_trained, has_dots
-from derand_torch.tables.spelling import spelling_of
+from derand_torch.tables.options import spelling_of
 from derand_torch.tables.text import MISSING, as_text, cell, fold, is_mixed
 from derand_torch.tables.values import (
     Parsed,
@@ -21,6 +21,7 @@ from derand_torch.tables.values import (
     look_up,
     mark_to_save,
     numbers_as_trained,
+    numbers_in,
     parse_booleans,
     parse_numbers,
     regrouped,
@@ -199,7 +200,7 @@ class Buckets:
         return f"number cut at {', '.join(f'{edge:g}' for edge in self.edges)}"
 
     def encode(self, column: pd.Series) -> Encoded:
-        values = finite(column, numbers_as_trained(column, (self.edges[0], np.inf)), "number")
+        values = numbers_in(column, (self.edges[0], np.inf))
         missing = np.isnan(values)
         bucket = np.where(missing, -1, np.searchsorted(self.edges, values))[:, None]
         positions = np.arange(len(self.names))

@@ -13,7 +13,7 @@ from derand_torch.saving.model import Model
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
 from derand_torch.tables.text import find_columns
-from derand_torch.tables.values import finite, numbers_as_trained
+from derand_torch.tables.values import numbers_in
 
 _NUMBERS = 2**23  # encoded at once: one-hot columns make a chunk many times wider than its file
 
@@ -32,7 +32,8 @@ def encoded_chunks(
     schema = model.schema
     if schema is None:
         for frame in read_chunks(path, options):
-            yield model.encode(_as_numbers(frame.drop(columns=find_columns(kept, frame.columns))))
+            inputs = frame.drop(columns=find_columns(kept, frame.columns))
+            yield model.encode(pd.DataFrame({name: numbers_in(inputs[name]) for name in inputs}, frame.index))
         return
     unseen: Counter[tuple[str, str]] = Counter()
     for chunk in schema.read(path, options, labelled):
@@ -60,8 +61,3 @@ def typed_chunks(
 def _pieces(model: Model, chunk: pd.DataFrame) -> Iterator[pd.DataFrame]:
     rows = max(1, _NUMBERS // len(model.schema.feature_names)) if model.schema else len(chunk)
     return (chunk.iloc[start : start + rows] for start in range(0, len(chunk), rows))
-
-
-def _as_numbers(frame: pd.DataFrame) -> pd.DataFrame:
-    columns = {name: finite(frame[name], numbers_as_trained(frame[name]), "number") for name in frame}
-    return pd.DataFrame(columns, frame.index)

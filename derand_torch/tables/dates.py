@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError
-from derand_torch.tables.options import option
-from derand_torch.tables.spelling import spelling_of
+from derand_torch.tables.options import option, spelling_of
 from derand_torch.tables.text import MISSING, PLACEHOLDERS, cell, distinct, is_temporal, matches, to_arrow
 from derand_torch.tables.values import Parsed, Span, per_row
 

@@ -27,9 +27,8 @@ from derand_torch.tables.header import (
     unique_names,
 )
 from derand_torch.tables.lines import open_bytes, text_rows
-from derand_torch.tables.options import DETECT, ReadOptions, option
+from derand_torch.tables.options import DETECT, ReadOptions, Spelling, option
 from derand_torch.tables.sheets import sheet_rows
-from derand_torch.tables.spelling import Spelling
 from derand_torch.tables.text import fold, tidy
 
 CHUNK_CELLS = 1_000_000

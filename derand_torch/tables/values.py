@@ -26,8 +26,7 @@ from derand_torch.tables.numerals import (
     plainly,
     readings,
 )
-from derand_torch.tables.options import option, setting
-from derand_torch.tables.spelling import spelling_of
+from derand_torch.tables.options import option, setting, spelling_of
 from derand_torch.tables.text import (
     MISSING,
     PLACEHOLDERS,
@@ -91,6 +90,11 @@ def numbers_as_trained(column: pd.Series, span: Span | None = None, mark: str | 
         return chosen
 
     return _numbers(column, marks, span, strict=True)
+
+
+def numbers_in(column: pd.Series, span: Span | None = None) -> np.ndarray:
+    """As `numbers_as_trained` reads them, or an error about a cell that is no finite number."""
+    return finite(column, numbers_as_trained(column, span), "number")
 
 
 def mark_to_save(column: pd.Series) -> str | None:

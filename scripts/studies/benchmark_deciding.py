@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import derand_torch as dr
-from derand_torch.datasets import EMBEDDED
-from derand_torch.datasets.adult import CATEGORIES, COLUMNS
+from derand_torch.datasets import ADULT_CATEGORIES, ADULT_COLUMNS, EMBEDDED
 from derand_torch.saving.model import Model
 from derand_torch.training.loader import TensorBatches
 
@@ -30,7 +29,7 @@ CALLS = 200  # on one row, in each turn
 
 def adult() -> tuple[pd.DataFrame, pd.Series]:
     """The raw rows as pandas reads them, and the labels."""
-    frame = pd.read_csv(EMBEDDED / "adult.data.gz", names=COLUMNS, skipinitialspace=True, na_values="?")
+    frame = pd.read_csv(EMBEDDED / "adult.data.gz", names=ADULT_COLUMNS, skipinitialspace=True, na_values="?")
     return frame.drop(columns=["fnlwgt", "income"]), frame["income"]
 
 
@@ -160,7 +159,7 @@ def one_row() -> None:
         return lambda: [model.predict(row) for row in rows]
 
     one_hot = make_column_transformer(
-        (OneHotEncoder(handle_unknown="ignore"), CATEGORIES), remainder=StandardScaler()
+        (OneHotEncoder(handle_unknown="ignore"), ADULT_CATEGORIES), remainder=StandardScaler()
     )
     in_turn(
         f"{CALLS} frames of one raw Adult row, linear",
@@ -172,9 +171,9 @@ def one_row() -> None:
         },
     )
     encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
-    codes = make_column_transformer((encoder, CATEGORIES), remainder="passthrough")
+    codes = make_column_transformer((encoder, ADULT_CATEGORIES), remainder="passthrough")
     estimator = classifier(frame, y)
-    booster = LGBMClassifier(**TREES, categorical_column=list(range(len(CATEGORIES))))
+    booster = LGBMClassifier(**TREES, categorical_column=list(range(len(ADULT_CATEGORIES))))
     in_turn(
         f"{CALLS} frames of one raw Adult row, boosted",
         {

@@ -22,8 +22,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import derand_torch as dr
-from derand_torch.datasets import named_source
-from derand_torch.datasets.wiki_toxicity import IDENTITY_TERMS
+from derand_torch.datasets import IDENTITY_TERMS, named_source
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS = 320

@@ -14,7 +14,7 @@ from lightgbm import LGBMClassifier
 from sklearn.frozen import FrozenEstimator
 
 import derand_torch as dr
-from derand_torch.datasets import EMBEDDED, adult
+from derand_torch.datasets import ADULT_CATEGORIES, ADULT_COLUMNS, EMBEDDED
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 
@@ -27,9 +27,9 @@ SHARES = [0.4, 0.3, 0.3]  # of the rows: to fit LightGBM, to meet the constraint
 
 def people() -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     """The features, without sex; the labels; and the groups."""
-    table = pd.read_csv(EMBEDDED / "adult.data.gz", names=adult.COLUMNS, skipinitialspace=True, na_values="?")
+    table = pd.read_csv(EMBEDDED / "adult.data.gz", names=ADULT_COLUMNS, skipinitialspace=True, na_values="?")
     group = table.groupby(["sex", pd.cut(table.age, AGE_BANDS)], observed=True).ngroup().to_numpy()
-    X = table.astype(dict.fromkeys(adult.CATEGORIES, "category")).drop(columns=["sex", "fnlwgt", "income"])
+    X = table.astype(dict.fromkeys(ADULT_CATEGORIES, "category")).drop(columns=["sex", "fnlwgt", "income"])
     return X, (table.income == ">50K").to_numpy(int), group
 
 

@@ -15,11 +15,11 @@ import torch
 from helpers import labels_and_groups
 
 from derand_torch.datasets import EMBEDDED, dataset_names, named_source
-from derand_torch.datasets._download import Download, local_file
 from derand_torch.encoding import embedding
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
+from derand_torch.tables.download import Download, local_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::derand_torch.errors.DerandWarning")
 FILES = {
