@@ -250,8 +250,6 @@ class Levels(OneHot):
     exact: bool = False
     closed: bool = False
 
-    spelled = staticmethod(as_text)
-
     @cached_property
     def names(self) -> list[str]:
         return [*(f"{self.column}={level}" for level in self.levels), f"{self.column} is missing"]

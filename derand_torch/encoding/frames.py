@@ -8,6 +8,7 @@ import pandas as pd
 
 from derand_torch.encoding.features import MAX_LEVELS, Levels, Scalar
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.tables.text import as_text
 
 MAX_FEATURES = 20_000
 _MOST_SPARSE_CELLS = 2**28
@@ -61,7 +62,7 @@ def require_few_categories(frame: pd.DataFrame) -> None:
 def typed_feature(column: pd.Series) -> Scalar | Levels:
     if (type := type_of(column)) != "category":
         return Scalar.fit(column, type)
-    levels = list(dict.fromkeys(map(Levels.spelled, common_values(column))))
+    levels = list(dict.fromkeys(map(as_text, common_values(column))))
     if not levels and column.notna().any():
         message = f"No value of column {column.name!r} occurs twice, so it tells nothing. Drop or convert it."
         warnings.warn(message, DerandWarning, stacklevel=2)

@@ -21,7 +21,6 @@ from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.source import Source, as_names
 from derand_torch.encoding.splitting import (
     SHARES,
-    SPLITS,
     Parts,
     shared_keys,
     split_at_random,
@@ -41,8 +40,6 @@ from derand_torch.rates.problem import Problem
 from derand_torch.solvers.rows import Rows
 from derand_torch.tables.header import is_numbered
 from derand_torch.tables.values import to_keys, to_levels
-
-__all__ = ["SPLITS", "Dataset", "prepare"]
 
 SAMPLE_CELLS = 20_000_000  # encodings are fitted on the training rows of a sample this large
 MEMORY_BYTES = 2**30  # a larger feature matrix lives in a file

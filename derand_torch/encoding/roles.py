@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.encoding.attributes import Attribute, fit_attribute
-from derand_torch.encoding.column_checks import misreading, suspicion
+from derand_torch.encoding.column_types import ID_LIKE, infer_feature, misreading, suspicion
 from derand_torch.encoding.derived import Derived, label_column
 from derand_torch.encoding.features import Buckets, Feature, Scalar
 from derand_torch.encoding.frames import MAX_FEATURES
-from derand_torch.encoding.inference import ID_LIKE, infer_feature
 from derand_torch.encoding.schema import GROUP
 from derand_torch.encoding.source import Source
 from derand_torch.errors import DerandError

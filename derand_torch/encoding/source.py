@@ -13,8 +13,6 @@ from derand_torch.errors import DerandError
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
 
-__all__ = ["ReadOptions", "Source", "table_source"]
-
 Fit = Callable[[pd.Series], Feature]
 
 

@@ -12,14 +12,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
-import pandas as pd
-
 from derand_torch.atomic import staged
 from derand_torch.encoding.features import Text
 from derand_torch.errors import DerandError
 from derand_torch.saving.model import Model
 from derand_torch.saving.save_load import load
-from derand_torch.tables.reader import read_chunks
+from derand_torch.tables.reader import read_table
 from derand_torch.tables.text import column_names, fold_name
 
 _PACKAGE = Path(__file__).parents[1]
@@ -79,7 +77,7 @@ def _accept_csv() -> None:
         with _as_bad_request(), TemporaryDirectory() as scratch:
             file = Path(scratch, "request.csv")
             file.write_bytes(csv_input.read().encode())
-            return pd.concat(read_chunks(file, expected=schema.required_input_names()))
+            return read_table(file, expected=schema.required_input_names())
 
     scoring_server.parse_csv_input = parse
 

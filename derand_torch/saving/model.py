@@ -1,7 +1,7 @@
 """A deterministic module together with what it takes to use it on raw rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,6 @@ from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.problem import Problem
-from derand_torch.saving.inspectable import Inspectable
 from derand_torch.saving.reasons import reason_columns
 from derand_torch.tables.text import find_columns
 from derand_torch.tables.values import to_keys
@@ -24,7 +23,7 @@ from derand_torch.tables.values import to_keys
 _SCORE_DECIMALS = 8  # the last bits of a network's margin may differ between batches
 
 
-class Model(nn.Module, Inspectable):
+class Model(nn.Module):
     """What `load` returns. Call it on tensors, as its `module` is called, or `predict` on raw rows."""
 
     def __init__(
@@ -110,6 +109,43 @@ class Model(nn.Module, Inspectable):
             else:
                 columns |= _columns("probability", decided.probability.numpy())
         return pd.DataFrame(columns)
+
+    # What scikit-learn's inspection tools ask of a fitted estimator. Loading does not import scikit-learn.
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """Sorted, as scikit-learn's metrics assume, so the positive label need not be the last."""
+        return self._labels()[self._sorted()]
+
+    def predict_proba(self, frame: Any) -> np.ndarray:
+        """The estimated probability of each of `classes_`. The likeliest need not be the decision."""
+        if not len(self._labels()):
+            raise DerandError("A regression model has no classes to give probabilities of. Use predict.")
+        return self._probabilities(frame)[:, self._sorted()]
+
+    def score(self, frame: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, or in regression R². For the risk score of each row, see `predict_score`."""
+        from sklearn.metrics import accuracy_score, r2_score
+
+        measure = accuracy_score if len(self._labels()) else r2_score
+        return float(measure(y, self.predict(frame), sample_weight=sample_weight))
+
+    def fit(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """scikit-learn tells an estimator by this method."""
+        raise DerandError("A loaded model cannot be fitted again. Train a new one.")
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+
+        kind = ClassifierMixin if len(self._labels()) else RegressorMixin
+        return type("Like", (kind, BaseEstimator), {})().__sklearn_tags__()
+
+    def _sorted(self) -> list[int]:
+        labels = self._labels().tolist()
+        return sorted(range(len(labels)), key=lambda index: (isinstance(labels[index], str), labels[index]))
 
     def _inputs(self, frame: Any, key: Any = None) -> tuple[Inputs, Tensor | None]:
         x, key = self.encode(frame, key)

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.tables.delimited import open_bytes, text_rows
 from derand_torch.tables.header import (
     HEAD_ROWS,
     IF_NO_HEADER,
@@ -26,7 +27,6 @@ from derand_torch.tables.header import (
     is_numbered,
     unique_names,
 )
-from derand_torch.tables.lines import open_bytes, text_rows
 from derand_torch.tables.options import DETECT, ReadOptions, Spelling, option
 from derand_torch.tables.sheets import sheet_rows
 from derand_torch.tables.text import fold, tidy

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from derand_torch.encoding.source import ReadOptions
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.tables import lines, reader
+from derand_torch.tables import delimited, reader
 from derand_torch.tables.dates import parse_dates
+from derand_torch.tables.options import ReadOptions
 from derand_torch.tables.reader import count_rows, read_chunks, read_table
 from derand_torch.tables.values import to_numbers
 
@@ -128,7 +128,7 @@ def test_a_pipe_or_a_device_is_named(tmp_path):
 
 @pytest.mark.parametrize("rows_above", [0, 300])
 def test_a_huge_cell_is_named(path, rows_above):
-    path.write_text("a,b\n" + "1,2\n" * rows_above + "1," + "x" * (lines.CELL_CHARACTERS + 1))
+    path.write_text("a,b\n" + "1,2\n" * rows_above + "1," + "x" * (delimited.CELL_CHARACTERS + 1))
     with pytest.raises(DerandError, match=f"Line {rows_above + 2} .* cell of over 16,777,216"):
         read_table(path)
 
@@ -151,7 +151,7 @@ def test_utf_16_without_its_mark_is_read(path, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("padding", [59, 500])
 def test_an_accent_far_down_is_read(path, encoding, padding, monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK", 64)
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
     path.write_bytes(f"a,b\n{'x' * padding}ab,1\n{'x' * 63}é,2\n3,4".encode(encoding))
     assert read_table(path).a[1][-2:] == "xé"
 

@@ -13,8 +13,8 @@ from helpers import labels_and_groups
 
 from derand_torch.app.tasks import Custom, HistogramMatching
 from derand_torch.datasets import EMBEDDED
+from derand_torch.encoding.column_types import infer_feature
 from derand_torch.encoding.features import Category
-from derand_torch.encoding.inference import infer_feature
 from derand_torch.encoding.prepare import prepare
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.source import table_source
