@@ -19,7 +19,7 @@ from derand_torch.fitting.boosted.histogram_trees import RawTest, Translation, h
 from derand_torch.fitting.boosted.trees import Node, Split
 
 # The first versions that were not tested. A later one may store its trees in a way that would be misread.
-_TOO_NEW = {"lightgbm": (5, 0), "xgboost": (3, 5)}
+_TOO_NEW = {"lightgbm": (5, 0), "sklearn": (1, 10), "xgboost": (3, 5)}
 _LIGHTGBM_ZERO = float(np.float32(1e-35))
 _LIGHTGBM_INFINITY = 1e300
 
@@ -52,16 +52,16 @@ def library_of(model: Any) -> set[str]:
 
 def booster_of(model: Any, inputs: Any) -> Booster | None:
     """`inputs` are some rows as the model gets them, since their types decide how it reads them."""
-    if isinstance(model, HistGradientBoostingClassifier):
-        return Booster(partial(histogram_trees, model))
-    if isinstance(model, GradientBoostingClassifier):
-        return Booster(partial(_classic_trees, model), roundings=(_single,))
-    for library in library_of(model) & _TOO_NEW.keys():
+    for library in sorted(library_of(model) & _TOO_NEW.keys()):
         if _version(library) >= (limit := _TOO_NEW[library]):
             raise Unconvertible(
                 f"it is of {library} {sys.modules[library].__version__}, and only versions before "
                 f"{limit[0]}.{limit[1]} are converted"
             )
+    if isinstance(model, HistGradientBoostingClassifier):
+        return Booster(partial(histogram_trees, model))
+    if isinstance(model, GradientBoostingClassifier):
+        return Booster(partial(_classic_trees, model), roundings=(_single,))
     if "lightgbm" in library_of(model):
         return _lightgbm(model, inputs)
     if "xgboost" in library_of(model):

@@ -1,29 +1,24 @@
 """Delimited text as rows of text cells."""
 
 import csv
-import gzip
 import io
 import json
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, tee
 from pathlib import Path
-from typing import IO, cast
 
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.tables.formats import open_bytes
 from derand_torch.tables.header import HEAD_ROWS, HEADER_ROWS, Row, filled, names_found
 from derand_torch.tables.options import ReadOptions, option
 
 CELL_CHARACTERS = 2**24
+_SEPARATORS = "\t;,|"
 _BLOCK = 2**20
 _OTHER_FORMAT = "If it is no text file, save it as CSV, Parquet or xlsx."
-
-
-def open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
 def text_rows(
@@ -34,7 +29,7 @@ def text_rows(
     lines = _lines(path, options.encoding or _encoding(path))
     titles = max((options.header_row or 0) - 1, 0)
     head = list(islice(lines, titles + HEAD_ROWS))
-    separator = options.separator or max("\t;,|", key=lambda mark: _fit(head[titles:], mark, expected))
+    separator = options.separator or _likeliest_separator(head[titles:], expected)
     # A space that follows the separator in every line is no part of a cell.
     spaced = separator == " " or all(f"{separator} " in line for line in head if separator in line)
     return _split(path, chain(head, lines), separator, keep_spaces=as_typed and not spaced), separator
@@ -130,6 +125,14 @@ def _is_well_quoted(lines: list[str], separator: str) -> bool:
         return bool(list(csv.reader(tight, delimiter=separator, skipinitialspace=True, strict=True)))
     except csv.Error:
         return False
+
+
+def _likeliest_separator(head: list[str], expected: Sequence[str]) -> str:
+    # Cells hold spaces too, so those count only where no other mark parts the first line, and all are alike.
+    lines = [line for line in head if line.strip()]
+    words = {len(re.findall(r'"[^"]*"|[^ ]+', line.strip())) for line in lines}
+    is_spaced = len(words) == 1 and words.pop() > 2 and not re.search(f"[{_SEPARATORS}]", lines[0])
+    return max(_SEPARATORS + " " * is_spaced, key=lambda mark: _fit(head, mark, expected))
 
 
 def _fit(head: list[str], separator: str, expected: Sequence[str]) -> tuple[int, int]:

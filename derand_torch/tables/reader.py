@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.tables.delimited import open_bytes, text_rows
+from derand_torch.tables.delimited import text_rows
+from derand_torch.tables.formats import format_of, open_bytes
 from derand_torch.tables.header import (
     HEAD_ROWS,
     IF_NO_HEADER,
@@ -88,7 +89,7 @@ def count_rows(path: str | Path) -> int | None:
 
     path = Path(path).expanduser()
     with _readable(path), open_bytes(path) as file:
-        return pq.ParquetFile(file).metadata.num_rows if _magic(path) == b"PAR1" else None
+        return pq.ParquetFile(file).metadata.num_rows if format_of(path) == "parquet" else None
 
 
 @contextmanager
@@ -111,24 +112,20 @@ def _readable(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _magic(path: Path) -> bytes:
-    with open_bytes(path) as file:
-        return file.read(4)
-
-
 def _tables(
     path: Path, options: ReadOptions, expected: Sequence[str], headerless: Sequence[str], as_typed: bool
 ) -> tuple[Iterator[pa.Table], str]:
     """The file's chunks, and its separator as `Spelling` holds it."""
-    magic = _magic(path)
-    if magic == b"PAR1":
+    format = format_of(path)
+    if format == "parquet":
         return _parquet_tables(path), ","
     names = () if options.header_row == 0 or is_numbered(headerless) else expected
-    if magic == b"PK\x03\x04":
+    if format == "xlsx":
         rows = sheet_rows(path, options.sheet, names, as_typed)
-        return _row_tables(path, rows, options, expected, headerless, as_typed, padded=True), ""
-    rows, separator = text_rows(path, options, names, as_typed)
-    return _row_tables(path, rows, options, expected, headerless, as_typed), separator
+        separator = ""
+    else:
+        rows, separator = text_rows(path, options, names, as_typed)
+    return _row_tables(path, rows, options, expected, headerless, as_typed, separator), separator
 
 
 def _parquet_tables(path: Path) -> Iterator[pa.Table]:
@@ -149,14 +146,14 @@ def _row_tables(
     expected: Sequence[str],
     headerless: Sequence[str],
     as_typed: bool,
-    padded: bool = False,
+    separator: str,
 ) -> Iterator[pa.Table]:
     head = list(islice(rows, HEAD_ROWS + (options.header_row or 0)))
     if not any(map(filled, head)):
         return
     header, start = find_header(path, head, options.header_row, expected, headerless)
     width = len(header)
-    body = _even_rows(path, chain(head[start:], rows), header, start, padded)
+    body = _even_rows(path, chain(head[start:], rows), header, start, separator)
     # Flat, since a list of rows would keep the garbage collector busy.
     while batch := list(chain.from_iterable(islice(body, max(1, CHUNK_CELLS // width)))):
         cells = pa.array(batch, pa.large_string())
@@ -164,7 +161,7 @@ def _row_tables(
         yield pa.table([cells.take(np.arange(index, len(cells), width)) for index in range(width)], header)
 
 
-def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, padded: bool) -> Iterator[Row]:
+def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, separator: str) -> Iterator[Row]:
     """The rows that hold data, each as wide as the header."""
     width = len(header)
     repeat = header if start else None
@@ -186,7 +183,11 @@ def _even_rows(path: Path, rows: Iterator[Row], header: Row, start: int, padded:
             if not filled(row) and not (width == 1 and row == [""]):
                 blank.append(number)
                 continue
-            if not padded and filled(header[len(row) :]):
+            if separator and filled(header[len(row) :]):  # a workbook omits a row's last empty cells
+                if separator == " ":
+                    raise DerandError(
+                        f"Row {number} of {path} lacks a cell, and spaces do not show which. Write NA there."
+                    )
                 short.append(number)
             row = row[:width] + [""] * (width - len(row))
         first_number = first_number or number

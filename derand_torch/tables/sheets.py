@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.tables.delimited import open_bytes
+from derand_torch.tables.formats import open_bytes
 from derand_torch.tables.header import HEAD_ROWS, Row, filled, names_found
 from derand_torch.tables.options import option
 from derand_torch.tables.text import UNCALCULATED, fold

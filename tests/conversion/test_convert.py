@@ -10,6 +10,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import AdaBoostClassifier, GradientBoostingClassifier, HistGradientBoostingClassifier
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
@@ -373,11 +374,24 @@ def test_a_misreading_that_no_training_row_shows_is_caught(loans, monkeypatch, c
         converted(model, frame)
 
 
-def test_a_version_that_was_not_tested_is_refused_by_name(loans, monkeypatch):
-    model = lightgbm().fit(loans[0], loans[1])
-    monkeypatch.setattr("lightgbm.__version__", "5.0.0rc1")
-    with pytest.raises(Unconvertible, match=r"lightgbm 5\.0\.0rc1, and only versions before 5\.0"):
-        converted(model, loans[0])
+@pytest.mark.parametrize(
+    ("library", "make", "limit"),
+    [("lightgbm", lightgbm, "5.0"), ("xgboost", xgboost, "3.5"), ("sklearn", histogram, "1.10")],
+)
+def test_a_version_that_was_not_tested_is_refused_by_name(loans, monkeypatch, library, make, limit):
+    frame = loans[0][NUMBERS]
+    model = make().fit(frame, loans[1])
+    monkeypatch.setattr(f"{library}.__version__", f"{limit}.0rc1")
+    with pytest.raises(Unconvertible, match=f"{library} {limit}.0rc1, and only versions before {limit} "):
+        converted(model, frame)
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, pd.Series])
+def test_a_pipeline_on_texts_is_refused_by_name(form):
+    texts = form(["paid on time", "paid late", "never paid", "always on time"])
+    model = make_pipeline(CountVectorizer(), LogisticRegression()).fit(texts, [1, 0, 0, 1])
+    with pytest.raises(Unconvertible, match="one text or object a row"):
+        convert(OwnModel(model, [0, 1]), texts, BLANK)
 
 
 def test_other_boosted_trees_are_refused_by_name(loans):

@@ -1,5 +1,8 @@
+import bz2
 import csv
 import gzip
+import io
+import lzma
 import os
 import subprocess
 import sys
@@ -22,6 +25,13 @@ from derand_torch.tables.values import to_numbers
 pytestmark = pytest.mark.filterwarnings("ignore::derand_torch.errors.DerandWarning")
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 words = st.text("abé€ ,;|\"'\n0.", min_size=1, max_size=8).map(str.strip).filter(bool)
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +108,14 @@ def test_any_bytes_give_a_table_or_one_line(path, content):
         (gzip.compress(b"a,b\n1,2\n" * 99, mtime=0)[:-9], "damaged"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04 and no more", "damaged"),
-        (b"\xd0\xcf\x11\xe0" + bytes(20), "save it as CSV"),
+        (b"\xd0\xcf\x11\xe0" + bytes(20), "is an xls workbook"),
+        (b"% made up\n\n@RELATION r\n@attribute a numeric\n@data\n1\n", "is an ARFF file"),
+        (gzip.compress(b'[\n {"a": 1, "b": 2}\n]'), "is a JSON file"),
+        (bz2.compress(b"a,b\n1,2\n"), "compressed with bzip2"),
+        (lzma.compress(b"a,b\n1,2\n"), "compressed with xz"),
+        (zipped({"may.csv": "a\n1\n", "june.csv": "a\n2\n"}), "zip archive of 2 files"),
+        (zipped({"mimetype": "application/vnd.oasis.opendocument.spreadsheet"}), "OpenDocument"),
+        (b"a b c\n" + b"1 2 3\n" * 300 + b"1  3\n", "Row 302 .* lacks a cell"),
         (b"a,b\n" + b"1,2\n" * 20 + b"3,Ann\0\n", "Line 22 .* NUL"),
         (b"a,b\n1,Ann\0\n", "NUL"),
         (b'a\tb\n1\t"good\n2\tok\n3\ta 55" TV\n', "Line 2 .* takes in the next line"),
@@ -111,6 +128,28 @@ def test_bad_files_are_named(path, content, message):
     path.write_bytes(content)
     with pytest.raises(DerandError, match=message):
         read_table(path, expected=["a"])
+
+
+@pytest.mark.parametrize("write", ["to_csv", "to_parquet", "to_excel"])
+def test_the_only_file_of_a_zip_archive_is_read(loans, path, write):
+    getattr(loans, write)(buffer := io.BytesIO(), index=False)
+    path.write_bytes(zipped({"data/": "", "data/loans": buffer.getvalue(), "__MACOSX/data/._loans": "x"}))
+    assert to_numbers(read_table(path).income).tolist() == loans.income.tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "table"),
+    [
+        ('a b c\n 1  2,5 "New York"\n', ["a"], {"a": ["1"], "b": ["2,5"], "c": ["New York"]}),
+        ("a b c \n1 2 3\n", [], {"a": ["1"], "b": ["2"], "c": ["3"]}),
+        ("day of birth\n25 Jan 2024\n", ["day of birth"], {"day of birth": ["25 Jan 2024"]}),
+        ("a b,c d\n1 2,3 4\n", [], {"a b": ["1 2"], "c d": ["3 4"]}),
+    ],
+)
+def test_spaces_part_cells_where_nothing_else_does(path, text, expected, table):
+    path.write_text(text)
+    read = read_table(path, expected=expected)
+    assert read.loc[:, ~read.columns.str.startswith("Unnamed")].to_dict("list") == table
 
 
 def test_an_absent_file_is_named(tmp_path):
