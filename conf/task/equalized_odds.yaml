@@ -1,5 +1,6 @@
 _target_: derand_torch.app.tasks.Parity
 name: equalized_odds
 slack: 0.02  # the largest gap between any two groups
+objective: null  # by default error(); for a rare label, 0.5*fnr()+0.5*fpr()
 confidence: null  # such as 0.9: tighten the constraints so that they hold on new data
 smoothing: null  # do not fit the noise of small groups; by default only with model=boosted

@@ -77,11 +77,17 @@ class Task:
         return dataset.protected
 
 
+@dataclass(frozen=True, kw_only=True)
 class Parity(Task):
-    def statement(self, dataset: Dataset) -> tuple[Sequence[Constraint], None]:
+    objective: str | None = None
+
+    def has_own_objective(self) -> bool:
+        return Problem(objective=self.objective).objective != error()
+
+    def statement(self, dataset: Dataset) -> tuple[Sequence[Constraint], str | None]:
         if "group" not in dataset.schema.levels:
             raise DerandError(f"task={self.name} compares groups. Set dataset.groups=[column].")
-        return presets.PRESETS[self.name](self.slack), None
+        return presets.PRESETS[self.name](self.slack), self.objective
 
 
 @dataclass(frozen=True, kw_only=True)

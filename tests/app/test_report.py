@@ -199,6 +199,7 @@ def test_a_figure_has_one_value_wherever_it_is_shown(derand, table, runs, task):
 def test_rates_and_shares_are_those_of_the_saved_models_decisions(derand, table):
     assert derand("train", *table, "task.slack=0.9", "strategy=auto", *QUICK)[0] == 0
     assert section("verdict").startswith("The model meets its constraints, and the test rows prove them")
+    assert "A limit of 0.9 on a share is 90 percentage points." in section("verdict")
     frame = pd.read_csv("loans.csv")[pd.read_csv("run/splits.csv")["split"] == "test"]
     decided = dr.load("run/models/auto").decide(frame, score=True, reasons=1)
     accepted = decided["prediction"] == "yes"
@@ -209,6 +210,11 @@ def test_rates_and_shares_are_those_of_the_saved_models_decisions(derand, table)
         for (_, sex), (mean, size) in zip(rates.index, rates.itertuples(index=False), strict=True)
     }
     assert expected < {(name, cells["rows"], cells["after"]) for name, cells in lines("rates")}
+    for table in re.findall('<table class="rates">.*?</table>', html("rates"), re.S):
+        end = float(re.search(r'left: 100.0%">([\d.]+)%<', table)[1])
+        places = [float(place) * end / 100 for place in re.findall(r'after" style="left: ([\d.]+)%', table)]
+        values = [float(value) for value in re.findall(r'data-label="after".*?>([\d.]+)%', table)]
+        assert values and places == pytest.approx(values, abs=0.11)  # each dot is where the scale says
     assert decided["score"].mean() == pytest.approx((frame["repaid"] == "yes").mean(), abs=0.06)
     assert set(decided["reason_1"]) <= {*frame.columns[:5], ""}
 
@@ -224,6 +230,8 @@ def test_unmet_constraints_lead_the_report_of_a_run_without_groups(derand, table
         "met",
     ]
     assert "cannot all be met" in section("verdict")
+    assert "not recommended" in section("verdict") and "to ship" not in section("verdict")
+    assert "frontier.at" not in section("verdict")  # no slack that the run tried would do
     assert plots() == {"rates", "training", "frontier"}
 
 
@@ -235,7 +243,7 @@ def test_a_model_that_only_memorised_its_rows_is_said_to_fail_on_new_data(derand
     task = ["task=custom", "task.constraints=[error() <= 0.1]"]
     assert derand("train", *table, *task, "strategy=threshold", *QUICK)[0] == 0
     assert "on the training rows, but the test rows refute it for new data." in section("verdict")
-    assert "task.confidence=0.9" in section("verdict")
+    assert "not recommended" in section("verdict") and "to ship" not in section("verdict")
 
 
 def test_a_hundred_groups_are_all_listed_and_those_furthest_apart_are_named(derand, table):
@@ -253,3 +261,91 @@ def test_a_hundred_groups_are_all_listed_and_those_furthest_apart_are_named(dera
     assert float(high) - float(low) == pytest.approx(
         float(cells[f"this model, {split}"].split()[0]), abs=2e-4
     )
+
+
+def first_lines(printed):
+    """What the console says of the result before its table. The report's box must say the same."""
+    found = printed.partition("\n\nObjective:")[0].rpartition("\n\n")[2].splitlines()
+    assert section("verdict").startswith(found[0])
+    assert all(line in section("verdict") for line in found)
+    return " ".join(found)
+
+
+def figures_on(split, out="run"):
+    return pd.read_csv(f"{out}/results.csv").query(f"split == '{split}'").set_index("method")
+
+
+def rare_events(strength, seed, rows=3000):
+    """Writes a table in which about one row in 25 has the event, and returns the overrides for it."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.normal(size=(rows, 4)).round(2)).add_prefix("x")
+    risk = strength * frame["x0"] + random.logistic(size=rows)
+    frame["event"] = (risk > risk.quantile(0.96)).astype(int)
+    frame["team"] = random.choice(["east", "west"], rows)
+    frame.to_csv("events.csv", index=False)
+    return ["dataset=table", "dataset.path=events.csv", "dataset.target=event", "dataset.groups=[team]"]
+
+
+@pytest.mark.parametrize("model", ["linear", "boosted"])
+def test_a_constant_model_is_named_first_with_an_objective_that_helps(derand, no_plots, model):
+    command = ["train", *rare_events(0.7, seed=0), f"model={model}", "strategy=threshold", "overwrite=true"]
+    said = first_lines(derand(*command, *QUICK)[1])
+    frame = pd.read_csv("events.csv")[pd.read_csv("run/splits.csv")["split"] == "test"]
+    assert set(dr.load("run/models/threshold").predict(frame)) == {0}
+    assert said.startswith("The model is constant: it decides “0” for every test row.")
+    assert "not recommended" in said and "to ship" not in section("verdict")
+
+    advice = re.search(r"set (task.objective='.*?')", said)[1]
+    assert "constant" not in first_lines(derand(*command, *QUICK, advice)[1])
+    decided = dr.load("run/models/threshold").predict(frame)
+    rates = pd.Series(decided).groupby(frame["event"].to_numpy()).mean()
+    assert rates[1] > rates[0] + 0.1
+    assert f"Its accuracy is {(decided == frame['event']).mean():.1%}, against" in section("verdict")
+
+
+def test_a_model_is_called_less_fair_exactly_when_its_test_gap_is_larger(derand, no_plots):
+    """The groups differ on the training rows only, so making up for that there tilts the test rows."""
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"part": ["train", "val", "test"] * 800, "team": ["east", "west"] * 1200})
+    frame["home"] = (frame["team"] == "east").astype(int)
+    command = ["dataset=table", "dataset.path=t.csv", "dataset.target=y", "dataset.groups=[team]"]
+    command += ["dataset.split=part", "task=demographic_parity", "strategy=auto", "overwrite=true", *QUICK]
+    for differing, is_less_fair in ((["train"], True), (["train", "val", "test"], False)):
+        frame["x"] = random.normal(size=len(frame)) + frame["home"] * frame["part"].isin(differing)
+        frame["y"] = (frame["x"] + random.normal(size=len(frame)) > 0.5).astype(int)
+        frame.to_csv("t.csv", index=False)
+        said = first_lines(derand("train", *command)[1])
+        own, free = figures_on("test").disparity[["auto", "unconstrained"]]
+        assert (own > free) == ("less fair" in said) == ("not recommended" in said) == is_less_fair
+        if is_less_fair:
+            assert f"its largest gap is {own:.4f}, against {free:.4f}." in said
+            assert "to ship" not in section("verdict")
+
+
+def test_the_slack_that_a_miss_advises_is_met_and_only_then_is_there_a_model_to_ship(derand, table, no_plots):
+    frame = pd.read_csv("loans.csv")
+    frame["guess"] = (frame["repaid"] == "yes") ^ (frame.index % 14 == 0)
+    frame.assign(guess=frame["guess"] + frame["savings"] / 100).to_csv("loans.csv", index=False)
+    command = ["train", *table[:-1], "task=custom", "task.constraints=[error() <= 0]", "strategy=auto"]
+    command += ["model=thresholds", "model.score=guess", "out=run", "overwrite=true"]
+    said = first_lines(derand(*command)[1])
+    assert said.startswith("The model misses its constraint") and "to ship" not in section("verdict")
+    advice = re.search(r"(frontier.at=\S+)\.$", said)[1]
+    assert first_lines(derand(*command, advice)[1]).startswith("The model meets its constraint")
+    assert "The model to ship is models/auto" in section("verdict")
+
+
+def test_limits_that_force_a_constant_are_named_with_a_slack_that_helps(derand, no_plots):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=900)})
+    frame.assign(y=frame["x"] + 0.3 * random.normal(size=900) > 0.7).to_csv("t.csv", index=False)
+    command = ["train", "dataset=table", "dataset.path=t.csv", "dataset.target=y", "task=custom"]
+    command += ["task.constraints=[positive_rate() <= 0]", "model=thresholds", "model.score=x"]
+    command += ["strategy=auto", "out=run", "overwrite=true"]
+    said = first_lines(derand(*command)[1])
+    assert said.startswith("The model is constant")
+    before = figures_on("test").objective["auto"]
+    advice, promised = re.search(r"With (\S+), .* is (\S+)\.$", said).groups()
+    assert "constant" not in first_lines(derand(*command, advice)[1])
+    assert shows(promised, figures_on("train").objective["stochastic"])
+    assert figures_on("test").objective["auto"] < before - 0.03

@@ -7,14 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from derand_torch.app.output.verdict import (
-    advice_on_a_miss,
-    aims_to_meet,
-    cost,
-    headline,
-    proven_violation,
-    standings,
-)
+from derand_torch.app.output.recommendation import recommendation
+from derand_torch.app.output.verdict import cost, proven_violation, standings
 from derand_torch.app.output.wording import figure, number, signed
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.run.setup import Setup
@@ -49,9 +43,11 @@ def show_dataset(setup: Setup) -> None:
 
 def show_outcome(outcome: Outcome, out: Path) -> None:
     constraints = outcome.compiled.problem.constraints
+    _show_recommendation(outcome)
+    say()
     if searched := outcome.searched:
         say(f"Chosen on the validation rows: {', '.join(f'{k}={v}' for k, v in searched.items())}")
-    say(f"\nObjective: {outcome.objective_name} ({outcome.direction})")
+    say(f"Objective: {outcome.objective_name} ({outcome.direction})")
     if constraints:
         listed = (
             "; ".join(map(str, constraints))
@@ -63,18 +59,23 @@ def show_outcome(outcome: Outcome, out: Path) -> None:
     for name, model in outcome.models.items():
         if note := model.origin.get("note"):
             say(f"{name} {note}.")
-    _show_verdict(outcome)
+    _show_constraints(outcome)
     for note in outcome.notes:
         say(f"Warning: {note}")
-    if (missed := outcome.unmet(outcome.chosen)) and not outcome.unmet("stochastic"):
-        miss = f"{outcome.chosen} misses constraints on train, at worst {missed[0]}."
-        say(f"{'Warning: ' if aims_to_meet(outcome) else ''}{miss} {advice_on_a_miss(outcome)}")
     say(f"Model:  {out / 'models' / outcome.chosen}")
     say(f"Report: {out / 'report.html'}")
 
 
-def _show_verdict(outcome: Outcome) -> None:
-    say(f"\n{headline(outcome)[1]}")
+def _show_recommendation(outcome: Outcome) -> None:
+    found = recommendation(outcome)
+    say()
+    for line in (*found.findings, "This model is not recommended." * (found.tone == "bad"), found.advice):
+        if line:
+            say(line)
+
+
+def _show_constraints(outcome: Outcome) -> None:
+    say()
     everything = standings(outcome)
     worst = sorted(everything, key=lambda each: (each.train.word != "unmet", each.test.word != "unmet"))
     for each in worst[:_MOST_CONSTRAINTS]:

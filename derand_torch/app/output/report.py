@@ -11,10 +11,12 @@ from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib.ticker import MaxNLocator
 
 from derand_torch import __version__
 from derand_torch.app.output import plots, verdict
 from derand_torch.app.output.canvas import side_by_side
+from derand_torch.app.output.recommendation import recommendation
 from derand_torch.app.output.verdict import words_of
 from derand_torch.app.output.wording import Words, capitalised, figure, number, signed
 from derand_torch.app.run.outcome import Outcome
@@ -77,7 +79,6 @@ def _environment() -> Environment:
 
 
 def _render(outcome: Outcome, drawn: dict[str, list[bytes]], run_name: str) -> str:
-    tone, headline = verdict.headline(outcome)
     chosen = {
         name: model.origin["chose"] for name, model in outcome.models.items() if "chose" in model.origin
     }
@@ -87,12 +88,11 @@ def _render(outcome: Outcome, drawn: dict[str, list[bytes]], run_name: str) -> s
         version=__version__,
         most=_MOST_LINES,
         words=verdict.words_of(outcome),
-        tone=tone,
-        headline=headline,
+        recommendation=recommendation(outcome),
+        share_limit=_share_limit(outcome),
         cost=verdict.cost(outcome),
         decisions=verdict.decisions(outcome),
         use_of_groups=verdict.use_of_groups(outcome),
-        next_step=verdict.next_step(outcome),
         standings=verdict.standings(outcome),
         rate_tables=rate_tables(outcome),
         about=_METHODS | chosen,
@@ -101,6 +101,13 @@ def _render(outcome: Outcome, drawn: dict[str, list[bytes]], run_name: str) -> s
         plots=drawn,
         run_name=run_name,
     )
+
+
+def _share_limit(outcome: Outcome) -> float | None:
+    """One of the run's own limits that is on a share, for the page to explain."""
+    checks = outcome.certificate.strategies[outcome.chosen].constraints
+    on_shares = (check for check in checks if not any(f"{name}(" in check.name for name in _NO_SHARES))
+    return next((check.limit for check in on_shares if 0 < check.limit < 1), None)
 
 
 @dataclass(frozen=True)
@@ -119,11 +126,15 @@ class RateTable:
     lines: dict[str, list[Change]]
 
     @property
-    def top(self) -> float:
-        """Where the table's bars end."""
+    def scale(self) -> list[float]:
+        """Round marks for the table's bars, from zero to where they end."""
         changes = [change for line in self.lines.values() for change in line]
         values = [value for change in changes for value in (change.before, change.after.high)]
-        return max((value for value in values if value is not None and value > 0), default=1.0)
+        top = max((value for value in values if value is not None and value > 0), default=1.0)
+        return list(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]).tick_values(0, top))
+
+    def mark(self, value: float) -> str:
+        return f"{100 * value:g}%" if self.form.endswith("%") else f"{value:g}"
 
 
 def rate_tables(outcome: Outcome) -> list[RateTable]:

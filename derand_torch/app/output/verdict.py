@@ -1,23 +1,21 @@
-"""What a run comes to, in plain words: the start of its report, and the end of what it prints."""
+"""Where a run's model stands on each constraint, what that costs and how it decides, in plain words."""
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
+from torch import Tensor
 
 from derand_torch.app.output.wording import Words, figure, number
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.encoding.schema import GROUP
 from derand_torch.guarantees.verdicts import Assessment, Check
-from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.expressions import Constraint, Gap
-
-Tone = Literal["good", "open", "bad"]
 
 _MOST_CLASSES = 12
 _GLOSSES = {
+    "balanced error": "the mean of the two classes' errors",
     "mean TPR": "the true-positive rate, averaged over the settings",
     "G-mean": "the geometric mean of the classes' accuracies",
     "H-mean": "the harmonic mean of the classes' accuracies",
@@ -114,49 +112,29 @@ def _widest(outcome: Outcome, constraint: Constraint, train: Reading, test: Read
     return f"Furthest apart on the {rows_name} rows{about} are {min(groups)[1]} and {max(groups)[1]}."
 
 
-def headline(outcome: Outcome) -> tuple[Tone, str]:
-    verdicts = [check.verdict for check in outcome.certificate.strategies[outcome.chosen].constraints]
-    total = len(verdicts)
-    if not total:
-        return "good", "The model is deterministic, and has no constraints to meet."
-
-    def its(count: int) -> str:
-        if count == total:
-            return "its constraint" if total == 1 else "its constraints"
-        return f"{count} of its {total} constraints"
-
-    def some(count: int) -> str:
-        return ("it" if total == 1 else "them") if count == total else f"{count} of {total}"
-
-    holding = verdicts.count("holds")
-    if missed := len(outcome.unmet(outcome.chosen)):
-        misses = f"The model misses {its(missed)} on the training rows"
-        if holding == total:
-            return "open", f"{misses}, but the test rows prove {some(total)} for new data."
-        return "bad", f"{misses}."
-    meets = f"The model meets {its(total)}"
-    if holding == total:
-        return "good", f"{meets}, and the test rows prove {some(total)} for new data."
-    if failing := verdicts.count("fails"):
-        return "bad", f"{meets} on the training rows, but the test rows refute {some(failing)} for new data."
-    proven = f"The test rows prove {some(holding)}" if holding else "The test rows are too few to prove that"
-    if missed := len(outcome.unmet(outcome.chosen, "test")):
-        return "open", (
-            f"{meets} on the training rows. On the test rows it misses {some(missed)}, which may be chance."
-        )
-    return "open", f"{meets} on the training and test rows. {proven} for new data."
-
-
 def cost(outcome: Outcome) -> str:
-    """The shipped model against the unconstrained one."""
+    """The run's model against the unconstrained one."""
     own = outcome.figures(outcome.chosen, "test").objective
     free = outcome.figures("unconstrained", "test").objective
     worse = (own < free) == outcome.compiled.problem.maximize
     change = "the same" if own == free else f"{figure(abs(own - free), own)} {'worse' if worse else 'better'}"
     return (
         f"On the test rows {_objective(outcome)} is {figure(own)}, against {figure(free)} for the "
-        f"unconstrained model{f': {change}' if math.isfinite(own - free) else ''}."
+        f"unconstrained model{f': {change}' if math.isfinite(own - free) else ''}.{_accuracy(outcome)}"
     )
+
+
+def _accuracy(outcome: Outcome) -> str:
+    """Another objective, such as the G-mean, is usually bought with accuracy."""
+    output = outcome.compiled.output
+    has_heads = output.kind == "binary" and output.width > 1
+    if output.kind == "regression" or has_heads or outcome.objective_name in ("error", "accuracy()"):
+        return ""
+    y = outcome.rows["test"].labels.y
+    own, free = (
+        _mean(outcome, outcome.decisions[method] == y) for method in (outcome.chosen, "unconstrained")
+    )
+    return f" Its accuracy is {own:.1%}, against {free:.1%}."
 
 
 def _objective(outcome: Outcome) -> str:
@@ -180,27 +158,11 @@ def proven_violation(assessment: Assessment) -> str:
     return "unproven" if math.inf in excesses else f"at most +{math.ceil(max(excesses) * 1e4) / 1e4:.4f}"
 
 
-def aims_to_meet(outcome: Outcome) -> bool:
-    """Whether the run's strategy tried to meet the constraints, and not only to follow the ensemble."""
-    return outcome.chosen == "auto" or bool(outcome.config.get("strategy", {}).get("strict"))
-
-
-def advice_on_a_miss(outcome: Outcome) -> str:
-    if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
-        return f"These strategies meet them: {', '.join(meeting)}."
-    if outcome.chosen == "auto":
-        return "Loosen them with task.slack, or give a group with few rows another group's name in the table."
-    if outcome.config.get("strategy", {}).get("strict") is False:
-        return "Try strategy.strict=true or +strategy=auto, which aim to meet them."
-    return "Try +strategy=auto, which looks among several strategies for a model that meets them."
-
-
 def decisions(outcome: Outcome) -> str:
     """How the test rows are decided, beside what the unconstrained model would do."""
     words = words_of(outcome)
     schema = outcome.dataset.schema
-    models = (outcome.models[outcome.chosen], outcome.unconstrained)
-    own, free = (_means(outcome, model) for model in models)
+    own, free = (_means(outcome, method) for method in (outcome.chosen, "unconstrained"))
     if schema.kind == "regression":
         means = schema.decode(torch.tensor([*own, *free]))
         return f"Its mean prediction on the test rows is {means[0]:.5g} (unconstrained: {means[1]:.5g})."
@@ -229,25 +191,14 @@ def use_of_groups(outcome: Outcome) -> str:
     return ""
 
 
-def next_step(outcome: Outcome) -> str:
-    if outcome.certificate.verdict(outcome.chosen) == "holds":
-        return ""
-    if outcome.unmet(outcome.chosen):
-        if outcome.unmet("stochastic"):
-            return ""  # the run's notes say what to do then
-        lost = "The stochastic model meets the constraints on the training rows, and the strategy lost that."
-        return f"{lost} {advice_on_a_miss(outcome)}"
-    audit = "Auditing more labelled rows (derand audit) narrows what is proven."
-    if outcome.task.confidence is not None:
-        return audit
-    return f"{audit} With task.confidence=0.9, training leaves a margin that makes new rows likelier to pass."
-
-
-def _means(outcome: Outcome, model: Deterministic) -> list[float]:
-    """Each class's share of the test rows' decisions, or the mean value. Of several heads, the first."""
-    rows = outcome.rows["test"]
-    decided = rows.decisions(model).reshape(len(rows), -1)[:, 0]
-    weight = torch.ones(len(rows), dtype=torch.float64) if rows.labels.weight is None else rows.labels.weight
+def _means(outcome: Outcome, method: str) -> list[float]:
+    """Each class's share of the test rows' decisions, or the mean value."""
+    decided = outcome.decisions[method]
     if decided.is_floating_point():
-        return [(weight @ decided.double() / weight.sum()).item()]
-    return (decided.bincount(weight, outcome.compiled.output.classes) / weight.sum()).tolist()
+        return [_mean(outcome, decided)]
+    return [_mean(outcome, decided == index) for index in range(outcome.compiled.output.classes)]
+
+
+def _mean(outcome: Outcome, values: Tensor) -> float:
+    weight = outcome.rows["test"].labels.weight
+    return float(values.double().mean() if weight is None else weight @ values.double() / weight.sum())

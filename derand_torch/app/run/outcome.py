@@ -14,6 +14,7 @@ from derand_torch.solvers.review import unmet
 
 _OBJECTIVE_NAMES = {
     "error()": "error",
+    "0.5 * fnr() + 0.5 * fpr()": "balanced error",
     "squared_error()": "squared error",
     "gmean()": "G-mean",
     "hmean()": "H-mean",
@@ -25,8 +26,8 @@ _OBJECTIVE_NAMES = {
 @dataclass(frozen=True)
 class Outcome(Setup):
     ensemble: Ensemble
-    unconstrained: Deterministic
     models: dict[str, Deterministic]  # by strategy
+    decisions: dict[str, Tensor]  # the chosen and the unconstrained model's on the test rows, by one head
     tables: dict[tuple[str, str], Tensor]  # counts, by method and split
     results: pd.DataFrame  # as results.csv
     frontier: pd.DataFrame  # as frontier.csv; empty for a task without slack

@@ -88,12 +88,16 @@ def _measured(
     )
     _add_to_origins(setup, ensemble, models)
     by_slack = {slack: setup.at_slack(slack).compiled for slack in setup.task.frontier_slacks()}
+    test = rows["test"]
+    compared = dict([("unconstrained", unconstrained), list(models.items())[-1]])
     assert ensemble.pool is not None
     return Outcome(
         **vars(setup),
         ensemble=ensemble,
-        unconstrained=unconstrained,
         models=models,
+        decisions={
+            name: test.decisions(model).reshape(len(test), -1)[:, 0] for name, model in compared.items()
+        },
         tables=evidence.tables,
         results=evidence.results,
         frontier=frontier(by_slack, rows, ensemble.pool),

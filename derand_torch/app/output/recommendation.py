@@ -1,0 +1,187 @@
+"""Whether a run's model can be recommended, and what to try if not: the first lines of its results."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import pandas as pd
+
+from derand_torch.app.output.verdict import words_of
+from derand_torch.app.output.wording import figure, number
+from derand_torch.app.run.outcome import Outcome
+from derand_torch.rates.basic import error
+from derand_torch.rates.compiled import Figures
+from derand_torch.solvers.base import constants
+
+Tone = Literal["good", "open", "bad"]
+
+_SHOWN = 5e-5  # a smaller difference would vanish in the four decimals that figures have
+_RARE = 0.2  # a label's share of the rows
+_BALANCED_ERROR = "0.5*fnr()+0.5*fpr()"
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    tone: Tone  # "bad" is for a model that should not be used
+    findings: list[str]  # the gravest first
+    to_ship: bool  # whether nothing at all speaks against the model
+    advice: str
+
+
+def recommendation(outcome: Outcome) -> Recommendation:
+    tone, on_constraints = _on_constraints(outcome)
+    constant = _like_a_constant(outcome)
+    worse = _worse_than_unconstrained(outcome)
+    misses_on_test = bool(outcome.unmet(outcome.chosen, "test"))
+    findings = [constant, on_constraints, worse] if tone == "bad" else [constant, worse, on_constraints]
+    if constant or (worse and misses_on_test):
+        tone = "bad"
+    elif worse and tone == "good":
+        tone = "open"
+    to_ship = tone != "bad" and not (worse or misses_on_test or outcome.unmet(outcome.chosen))
+    if constant:
+        advice = _advice_on_a_constant(outcome)
+    elif outcome.unmet(outcome.chosen):
+        advice = _advice_on_a_miss(outcome)
+    else:
+        advice = "" if tone == "bad" else _advice_on_proof(outcome)
+    return Recommendation(tone, list(filter(None, findings)), to_ship, advice)
+
+
+def _on_constraints(outcome: Outcome) -> tuple[Tone, str]:
+    verdicts = [check.verdict for check in outcome.certificate.strategies[outcome.chosen].constraints]
+    total = len(verdicts)
+    if not total:
+        return "good", "The model is deterministic, and has no constraints to meet."
+
+    def its(count: int) -> str:
+        if count == total:
+            return "its constraint" if total == 1 else "its constraints"
+        return f"{count} of its {total} constraints"
+
+    def some(count: int) -> str:
+        return ("it" if total == 1 else "them") if count == total else f"{count} of {total}"
+
+    holding = verdicts.count("holds")
+    if missed := len(outcome.unmet(outcome.chosen)):
+        misses = f"The model misses {its(missed)} on the training rows"
+        if holding == total:
+            return "open", f"{misses}, but the test rows prove {some(total)} for new data."
+        return "bad", f"{misses}."
+    meets = f"The model meets {its(total)}"
+    if holding == total:
+        return "good", f"{meets}, and the test rows prove {some(total)} for new data."
+    if failing := verdicts.count("fails"):
+        return "bad", f"{meets} on the training rows, but the test rows refute {some(failing)} for new data."
+    proven = f"The test rows prove {some(holding)}" if holding else "The test rows are too few to prove that"
+    if missed := len(outcome.unmet(outcome.chosen, "test")):
+        return "open", (
+            f"{meets} on the training rows. On the test rows it misses {some(missed)}, which may be chance."
+        )
+    return "open", f"{meets} on the training and test rows. {proven} for new data."
+
+
+def _like_a_constant(outcome: Outcome) -> str:
+    """One answer for everyone meets any parity, so met constraints alone say little."""
+    decided = outcome.decisions[outcome.chosen]
+    schema = outcome.dataset.schema
+    if (decided == decided[0]).all():
+        if schema.kind == "regression":
+            return "The model is constant: it predicts one value for every test row."
+        label = words_of(outcome).label(schema.classes[int(decided[0])])
+        return f"The model is constant: it decides {label} for every test row."
+    own = outcome.figures(outcome.chosen, "test").objective
+    rival = _best_constant(outcome, "test")
+    # One class without a right decision takes a class mean to zero, however good the model is on the rest.
+    if rival is None or outcome.compiled.class_rates or _gain(outcome, own, rival.objective) > 0:
+        return ""
+    return (
+        "The model is no better than a constant answer that meets the constraints: on the test rows its "
+        f"{outcome.objective_name} is {figure(own)}, and the constant's is {figure(rival.objective)}."
+    )
+
+
+def _best_constant(outcome: Outcome, split: str) -> Figures | None:
+    """Of those that meet the constraints."""
+    compiled = outcome.compiled
+    _, terms = constants(compiled, outcome.rows[split].labels)
+    terms = terms[(compiled.violation(terms) <= 0) & compiled.loss(terms).isfinite()]
+    return compiled.figures(terms[compiled.loss(terms).argmin()]) if len(terms) else None
+
+
+def _gain(outcome: Outcome, objective: float, other: float) -> float:
+    gain = objective - other if outcome.compiled.problem.maximize else other - objective
+    return round(gain, 9)  # equal counts may be summed in another order
+
+
+def _worse_than_unconstrained(outcome: Outcome) -> str:
+    own = outcome.figures(outcome.chosen, "test")
+    free = outcome.figures("unconstrained", "test")
+    if not own.violation > free.violation + _SHOWN:
+        return ""
+    if own.disparity > free.disparity + _SHOWN:
+        within = ", though within its limits" if own.violation <= 0 else ""
+        return (
+            f"On the test rows the model is less fair than the unconstrained one{within}: "
+            f"its largest gap is {number(own.disparity)}, against {number(free.disparity)}."
+        )
+    if own.violation > 0:
+        return (
+            "On the test rows the model is further from its limits than the unconstrained one: "
+            f"its violation is {number(own.violation)}, against {number(free.violation)}."
+        )
+    return ""
+
+
+def _advice_on_a_constant(outcome: Outcome) -> str:
+    """Either the limits took away what the unconstrained model gains, or the objective never asked for it."""
+    if (rival := _best_constant(outcome, "train")) is None:
+        return ""
+    labels = outcome.rows["train"].labels
+    is_binary = outcome.dataset.schema.kind == "binary"
+    if is_binary and outcome.compiled.problem.objective == error() and rival.objective < _RARE:
+        rare = words_of(outcome).label(outcome.dataset.schema.classes[int(labels.y.double().mean() < 0.5)])
+        return (
+            f"{rare} is rare, so never deciding it already gives a low error. "
+            f"To count both kinds of mistake alike, set task.objective='{_BALANCED_ERROR}'."
+        )
+    looser = _looser(outcome)
+    gains = looser["objective"].map(lambda objective: _gain(outcome, objective, rival.objective))
+    worthwhile = 0.5 * max([0, *gains])
+    own = _gain(outcome, outcome.figures(outcome.chosen, "train").objective, rival.objective)
+    if worthwhile <= max(own, 0):
+        return ""
+    point = looser[gains > worthwhile].iloc[0]
+    return (
+        f"The limits leave too little room. With frontier.at={point.slack:g}, the stochastic model's "
+        f"{outcome.objective_name} on the training rows is {figure(point.objective)}."
+    )
+
+
+def _advice_on_a_miss(outcome: Outcome) -> str:
+    if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
+        return f"These strategies meet the constraints on the training rows: {', '.join(meeting)}."
+    if outcome.unmet("stochastic"):
+        looser = _looser(outcome)
+        if len(met := looser[looser["violation"] <= 0]):
+            return f"The stochastic model meets the looser limits of frontier.at={met['slack'].min():g}."
+        return ""
+    lost = "The stochastic model meets the constraints on the training rows, and the strategy lost that."
+    if "auto" in outcome.models:
+        return lost
+    return f"{lost} Try +strategy=auto, which looks among several strategies for a model that meets them."
+
+
+def _looser(outcome: Outcome) -> pd.DataFrame:
+    """The frontier beyond the run's slack. Like every other choice, advice leaves the test rows alone."""
+    frontier = outcome.frontier
+    return frontier[(frontier["split"] == "train") & (frontier["slack"] > outcome.task.slack)]
+
+
+def _advice_on_proof(outcome: Outcome) -> str:
+    if outcome.certificate.verdict(outcome.chosen) == "holds":
+        return ""
+    audit = "Auditing more labelled rows (derand audit) narrows what is proven."
+    # Where training has warned, as of small groups, a margin would take all the room that the limits leave.
+    if outcome.task.confidence is not None or outcome.notes or not outcome.unmet(outcome.chosen, "test"):
+        return audit
+    return f"{audit} With task.confidence=0.9, training leaves a margin that makes new rows likelier to pass."
