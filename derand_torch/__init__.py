@@ -30,6 +30,7 @@ _EXPORTS = {
     "strategies.lsh": ["LSH"],
     "strategies.threshold": ["Threshold"],
     "strategies.varbin": ["VarBin"],
+    "distillation.distill": ["Distill"],
     "estimators.classifier": ["Classifier"],
     "estimators.certifying": ["certify"],
     "estimators.wrappers": ["from_fairlearn", "from_probabilities", "from_scorer"],

@@ -1,3 +1,4 @@
 # Gradient-boosted scores under a constrained head. It estimates the group from the features.
 name: boosted
 score: null  # a column with your own model's chance of a positive, in place of the boosted one
+monotone: null  # such as {income:1,debt:-1}, which +strategy=distill keeps to

@@ -2,3 +2,4 @@
 name: thresholds
 score: null
 by_group: false  # a threshold for each group, so that deciding needs the group
+monotone: null  # such as {income:1,debt:-1}, which +strategy=distill keeps to

@@ -10,6 +10,7 @@ from pathlib import Path
 from derand_torch.app.output import folder
 from derand_torch.app.output.console import say, show_dataset, show_outcome
 from derand_torch.app.output.files import config_text, planned_files, write_files
+from derand_torch.app.run.distilling import for_table
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.run.training import fit
@@ -52,6 +53,7 @@ def run_once(config: Config, job: Job) -> Job:
         setup = Setup.of(config)
         if job.is_trial and "val" not in setup.rows:
             raise DerandError("Tuning chooses on validation rows, and this run has none. See dataset.split.")
+        strategies = for_table(strategies, setup)
         if not leads():
             fit(setup, strategies)
             return job

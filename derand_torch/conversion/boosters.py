@@ -50,6 +50,11 @@ def library_of(model: Any) -> set[str]:
     return {base.__module__.partition(".")[0] for base in type(model).__mro__}
 
 
+def is_booster(model: Any) -> bool:
+    is_scikit_learns = isinstance(model, HistGradientBoostingClassifier | GradientBoostingClassifier)
+    return is_scikit_learns or bool(library_of(model) & {"lightgbm", "xgboost", "catboost"})
+
+
 def booster_of(model: Any, inputs: Any) -> Booster | None:
     """`inputs` are some rows as the model gets them, since their types decide how it reads them."""
     for library in sorted(library_of(model) & _TOO_NEW.keys()):

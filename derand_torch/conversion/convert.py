@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,10 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.linear_model._base import LinearClassifierMixin
 
-from derand_torch.conversion.boosters import Booster, booster_of
+from derand_torch.conversion.boosters import Booster, booster_of, is_booster
 from derand_torch.conversion.checking import check_conversion
-from derand_torch.conversion.preprocessing import Reading, Step, Unconvertible, encoded, through
+from derand_torch.conversion.fit_arguments import is_search
+from derand_torch.conversion.monotone import Inherited, inherited
+from derand_torch.conversion.preprocessing import (
+    Reading,
+    Step,
+    Unconvertible,
+    encoded,
+    require_known_step,
+    through,
+)
 from derand_torch.conversion.user_estimator import OwnModel, is_one_column, name_of, places_in, steps_of
 from derand_torch.encoding.features import MAX_LEVELS, Feature, Levels, Ranks, Scalar, values_in
 from derand_torch.encoding.frames import as_frame, common_values, type_of
@@ -37,6 +47,7 @@ _SIGN = np.int64(-(2**63))
 class Converted:
     features: list[Feature]
     kernel: LabelModel
+    monotone: Inherited = field(default_factory=Inherited)
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,8 @@ def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
             raise Unconvertible("its steps give other columns than their conversion does")
         if booster := booster_of(last, inputs):
             converted = _trees(booster, readings, frame, model.order)
+            sign = 1 if model.order[0] == 0 else -1
+            converted = replace(converted, monotone=inherited(last, readings, list(frame.columns), sign))
         else:
             converted = _linear(*_coefficients(model, last), readings, frame)
     except (AttributeError, LookupError, UnicodeError) as error:
@@ -78,6 +91,22 @@ def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
     return converted
 
 
+def require_known_parts(estimator: Any) -> None:
+    """What `convert` would refuse for its class alone, found before the estimator is fitted."""
+    steps, last = steps_of(estimator)
+    for step in steps:
+        require_known_step(step)
+    is_linear = isinstance(last, LinearClassifierMixin) or getattr(last, "kernel", None) == "linear"
+    if is_search(last):
+        require_known_parts(last.estimator)
+    elif not (is_linear or hasattr(last, "coef_") or is_booster(last)):
+        raise _not_converted(last)
+
+
+def _not_converted(last: Any) -> Unconvertible:
+    return Unconvertible(f"a {name_of(last)} is not among the models that are converted")
+
+
 def _number_type(dtype: Any) -> Any:
     return dtype.type if isinstance(dtype, np.dtype) and dtype.kind in "biuf" else np.float64
 
@@ -85,7 +114,7 @@ def _number_type(dtype: Any) -> Any:
 def _coefficients(model: OwnModel, last: Any) -> tuple[np.ndarray, np.ndarray]:
     """The weights `[classes, inputs]` and the biases of a linear model's logits."""
     if not (hasattr(last, "coef_") and hasattr(last, "intercept_")):
-        raise Unconvertible(f"a {name_of(last)} is not among the models that are converted")
+        raise _not_converted(last)
     weight = np.atleast_2d(last.coef_.toarray() if hasattr(last.coef_, "toarray") else last.coef_)
     both = np.column_stack([weight, np.broadcast_to(last.intercept_, len(weight))]).astype(np.float64)
     if len(both) == 1:
@@ -156,15 +185,12 @@ def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order
 
     outputs = booster.trees(translate)
     first: list[list[Node]] = [[0.0]] if len(outputs) == 1 else []
+    steps = np.array([feature.step for feature in ranked.values()] + [1.0] * len(hot))
     try:
-        forest = compile_forest([(first + outputs)[label] for label in order], columns)
+        forest = compile_forest([(first + outputs)[label] for label in order], columns, steps)
     except DerandError:
         raise Unconvertible(f"its trees would take over {MAX_MASK_BYTES // 2**20} MB as tables") from None
-    steps = {starts[column]: feature.step for column, feature in ranked.items()}
-    edges = forest.edges.clone()
-    for row, start in zip(edges, forest.columns.numbers.tolist(), strict=False):
-        row *= steps[start]
-    return Converted(features, TreeLogits(forest.replace(edges=edges)))
+    return Converted(features, TreeLogits(forest))
 
 
 def last_at_most(rising: Callable[[np.ndarray], np.ndarray], limits: np.ndarray) -> np.ndarray:

@@ -31,6 +31,7 @@ from derand_torch.tables.text import as_text
 
 Step = Callable[[np.ndarray], np.ndarray]
 
+_Scaler = StandardScaler | RobustScaler | MaxAbsScaler | MinMaxScaler
 _NAN = object()
 
 
@@ -103,7 +104,25 @@ def through(step: Any, readings: list[Reading]) -> list[Reading]:
                     each.then(partial(_scaled, _of_column(step, place), each.dtype))
                     for place, each in enumerate(_as_floats(readings))
                 ]
-    raise Unconvertible(f"its step {' '.join(repr(step).split())} is not one that is converted")
+    raise _not_converted(step)
+
+
+def require_known_step(step: Any) -> None:
+    """What `through` would refuse for its class alone. The step need not be fitted."""
+    match step:
+        case Pipeline(steps=parts) | ColumnTransformer(transformers=parts):
+            for _, each, *_ in [*parts, ("remainder", getattr(step, "remainder", None))]:
+                require_known_step(each)
+        case FrozenEstimator():
+            require_known_step(step.estimator)
+        case None | str() | FunctionTransformer(func=None) | SelectorMixin() | SimpleImputer():
+            pass
+        case _ if not isinstance(step, OneHotEncoder | OrdinalEncoder | _Scaler):
+            raise _not_converted(step)
+
+
+def _not_converted(step: Any) -> Unconvertible:
+    return Unconvertible(f"its step {' '.join(repr(step).split())} is not one that is converted")
 
 
 def encoded(features: Sequence[Any], frame: pd.DataFrame) -> list[Reading]:

@@ -2,9 +2,11 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn import config_context
@@ -18,6 +20,13 @@ from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from derand_torch.conversion.boosters import library_of
+from derand_torch.conversion.fit_arguments import (
+    Arguments,
+    addressed,
+    last_step,
+    of_some_rows,
+    with_validation,
+)
 from derand_torch.encoding.frames import as_frame, typed_feature
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning, nearest
@@ -99,25 +108,27 @@ def frozen(estimator: Any, classes: list[Any], X: Any, labels: Labels) -> tuple[
 
 
 def fitted(
-    estimator: Any, classes: list[Any], X: Any, labels: Labels, blank: Schema, seed: int
+    estimator: Any, classes: list[Any], X: Any, labels: Labels, blank: Schema, seed: int, arguments: Arguments
 ) -> tuple[OwnModel, np.ndarray]:
     """A copy fitted on all rows, and each row's probabilities by a copy that has not seen the row.
 
-    `blank` is a schema that lacks only its features.
+    `blank` is a schema that lacks only its features. `arguments` are for each copy's `fit`.
     """
     _warn_if_fitted(estimator)
     estimator = _seeded(estimator, seed)
-    if "xgboost" in library_of(_last_step(estimator)):  # it takes no other labels
+    if "xgboost" in library_of(last_step(estimator)[0]):  # it takes no other labels
+        arguments = with_validation(arguments, of_labels=partial(_numbered, sorted(classes)))
         classes = [sorted(classes).index(label) for label in classes]
     y = np.array(classes)[labels.y.numpy()]
-    weights = _weight_argument(estimator, labels)
+    arguments = {**arguments, **_weight_argument(estimator, labels)}
 
-    def fit(inputs: Any, rows: np.ndarray | slice = slice(None)) -> OwnModel:
-        own = {name: values[rows] for name, values in weights.items()}
-        some = inputs if isinstance(rows, slice) else _safe_indexing(inputs, rows)
-        copy = clone(estimator) if isinstance(rows, slice) else _taking_unseen(estimator)
-        with config_context(enable_metadata_routing=False):  # the weights are addressed to their step
-            return OwnModel(copy.fit(some, y[rows], **own), classes)
+    def fit(inputs: Any, rows: np.ndarray | None = None) -> OwnModel:
+        copy, own_y, own = clone(estimator), y, arguments
+        if rows is not None:
+            copy, own_y, own = _taking_unseen(estimator), y[rows], of_some_rows(arguments, rows, len(y))
+            inputs = _safe_indexing(inputs, rows)
+        with config_context(enable_metadata_routing=False):  # the arguments are addressed to their step
+            return OwnModel(copy.fit(inputs, own_y, **addressed(copy, own, inputs, own_y)), classes)
 
     inputs = X.tocsr() if hasattr(X, "tocsr") else X
     try:
@@ -125,9 +136,10 @@ def fitted(
     except (ValueError, TypeError):  # no tag says whether an estimator takes text, dates or categories
         if isinstance(estimator, Pipeline):
             raise
-        frame = as_frame(X)
-        encoding = replace(blank, features=[typed_feature(column) for _, column in frame.items()])
-        inputs = encoding.feature_matrix(frame)[0]
+        encoding = replace(blank, features=[typed_feature(column) for _, column in as_frame(X).items()])
+        encoded = OwnModel(estimator, classes, encoding).inputs
+        inputs = encoded(X)
+        arguments = with_validation(arguments, of_rows=encoded)
         model = replace(fit(inputs), encoding=encoding)
 
     scores = model.scores(inputs)
@@ -204,14 +216,6 @@ def steps_of(estimator: Any) -> tuple[list[Any], Any]:
     return [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")] + later, last
 
 
-def _last_step(estimator: Any) -> Any:
-    """Of an unfitted Pipeline, or of what a search wraps."""
-    if isinstance(estimator, Pipeline):
-        return _last_step(estimator[-1])
-    is_search = hasattr(estimator, "refit") and hasattr(estimator, "estimator")
-    return _last_step(estimator.estimator) if is_search else estimator
-
-
 def name_of(estimator: Any) -> str:
     return type(steps_of(estimator)[1]).__name__
 
@@ -246,19 +250,21 @@ def _taking_unseen(estimator: Any) -> Any:
     return copy
 
 
-def _weight_argument(estimator: Any, labels: Labels) -> dict[str, np.ndarray]:
+def _weight_argument(estimator: Any, labels: Labels) -> Arguments:
     if labels.weight is None:
         return {}
-    if not has_fit_parameter(_last_step(estimator), "sample_weight"):
+    if not has_fit_parameter(last_step(estimator)[0], "sample_weight"):
         message = f"{name_of(estimator)} takes no sample_weight, so the weights count in the rates alone."
         warnings.warn(message, DerandWarning, stacklevel=4)
         return {}
-    prefix = ""
-    while estimator is not _last_step(estimator):
-        is_pipeline = isinstance(estimator, Pipeline)
-        prefix += f"{estimator.steps[-1][0]}__" if is_pipeline else ""
-        estimator = estimator[-1] if is_pipeline else estimator.estimator
-    return {f"{prefix}sample_weight": labels.weight.numpy()}
+    return {"sample_weight": labels.weight.numpy()}
+
+
+def _numbered(classes: list[Any], labels: Any) -> np.ndarray:
+    places = pd.Index(classes, dtype=object).get_indexer(pd.Index(np.ravel(labels), dtype=object))
+    if (places < 0).any():
+        raise DerandError(f"The labels for early stopping must be among those of y, which are {classes}.")
+    return places
 
 
 def _folds(y: np.ndarray, seed: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The pipeline as a scikit-learn estimator."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -12,21 +13,24 @@ import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
 from derand_torch.arguments import checked, optional
 from derand_torch.conversion import user_estimator
-from derand_torch.conversion.convert import convert
+from derand_torch.conversion.convert import Converted, convert
 from derand_torch.conversion.preprocessing import Unconvertible
+from derand_torch.distillation.distill import Distill
+from derand_torch.encoding.features import Feature
 from derand_torch.encoding.frames import as_frame, require_few_categories, typed_feature
 from derand_torch.encoding.intake import Columns, columns_in, require_same_order
 from derand_torch.encoding.labelling import for_training, positive_last, require_labels
 from derand_torch.encoding.schema import Schema, one_hot_runs
 from derand_torch.encoding.target import MAX_CLASSES
-from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators import pickling
+from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.estimators import distilling, pickling
 from derand_torch.estimators.score_members import Elsewhere
 from derand_torch.estimators.unconverted import UnconvertedModel, are_texts, words_in
 from derand_torch.fitting import pipeline
@@ -39,16 +43,23 @@ from derand_torch.rates.expressions import Rate
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Constraints, Problem, named_columns
 from derand_torch.saving.model import Model
-from derand_torch.saving.reasons import ordinary_values
+from derand_torch.saving.reasons import reference_of
 from derand_torch.solvers.rows import Batch, Rows
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import Strategy
 
 
+def _is_distilled(classifier: "Classifier") -> bool:
+    if hasattr(classifier, "_model"):
+        return callable(classifier._model.decision_function)  # its AttributeError says why not
+    return isinstance(classifier.strategy, Distill)
+
+
 class Classifier(ClassifierMixin, BaseEstimator):
     """A deterministic classifier that meets rate constraints, and needs no group to decide.
 
-    It estimates each row's group from its features, which some laws treat as using the group.
+    With `strategy=dr.Distill()` it is one score with one cut, and only training uses the group. With any
+    other it estimates each row's group from its features, which some laws treat as using the group.
 
     Args:
         estimator: The model of the label: any scikit-learn classifier, or by default boosted trees.
@@ -60,6 +71,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         confidence: Tightens the constraints so that they hold on new rows with about this probability.
         smoothing: Whether a small group's rates are blended with those that the model predicts for it.
         positive: The positive one of two labels; by default the greater.
+        monotone: By column, 1 if a greater value may only raise the score, or -1. `Distill` keeps to it.
 
     Attributes:
         classes_: The labels, sorted.
@@ -79,6 +91,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         confidence: float | None = None,
         smoothing: bool = True,
         positive: Any = None,
+        monotone: Mapping[Any, int] | None = None,
     ) -> None:
         self.estimator = estimator
         self.constraints = constraints
@@ -88,20 +101,25 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.confidence = confidence
         self.smoothing = smoothing
         self.positive = positive
+        self.monotone = monotone
 
-    def fit(self, X: Any, y: Any, sensitive_features: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sensitive_features: Any = None, sample_weight: Any = None, **fit_params: Any
+    ) -> Self:
         """Fit the probabilities of each label and group, and the decisions on them.
 
         Args:
             sensitive_features: Each row's group; or a DataFrame or dict of columns, which rates may name
                 and whose intersection is the group.
             sample_weight: How much each row counts, in the models and in every rate.
+            fit_params: For the `fit` of the `estimator` and of each fold's copy, such as `eval_set`.
         """
         seed = self._seed()
         strategy = Auto(seed=seed) if self.strategy is None else self.strategy
         if not isinstance(strategy, Strategy):
             raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.VarBin().")
         confidence = optional("confidence", self.confidence)
+        _require_taker(self.estimator, fit_params)
         require_same_order(X=X, y=y, sensitive_features=sensitive_features, sample_weight=sample_weight)
 
         frame = self._frame(X)
@@ -110,10 +128,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         groups = columns_in(sensitive_features, len(frame), "sensitive_features")
         schema, problem, labels = for_training(self._problem(groups), y, classes, groups, sample_weight)
         _warn_if_read(schema, problem, frame)
+        distilling.check(strategy, self.estimator, self.monotone, frame, len(classes))
 
-        own, of_label = self._own_model(X, classes, labels, schema, seed)
-        label, refusal = _label_model(own, X, schema)
-        schema.features = schema.features or [typed_feature(column) for _, column in frame.items()]
+        own, of_label = self._own_model(X, classes, labels, schema, seed, fit_params)
+        converted = own and _converted(own, X, schema)
+        label, schema.features = _label_model(converted, frame, len(classes))
+        strategy = distilling.for_table(strategy, schema, self.monotone, own, converted)
         rows, of_label = _rows(schema, frame, labels, of_label)
         recipe = ScorerRecipe(one_hot_runs(schema), label, seed % 2**32)
         heads = partial(fit_heads, model=recipe, smoothing=self.smoothing, of_label=of_label)
@@ -121,10 +141,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         module = pipeline.fit(rows, problem, width, heads, strategy, confidence)
 
         self._model = Model(module, schema, problem, strategy.name)
-        if own and refusal:
-            self._model = UnconvertedModel(self._model, own, refusal)
+        if own and isinstance(converted, str):
+            self._model = UnconvertedModel(self._model, own, converted)
         else:
-            module.origin = {**module.origin, "ordinary": ordinary_values(module, schema, rows.x)}
+            module.origin = {**module.origin, **reference_of(module, schema, rows.x)}
         self.classes_ = np.array(sorted(classes), object if y.dtype.kind == "O" else None)
         self.estimator_ = own and own.estimator
         return self
@@ -134,13 +154,23 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self._fitted_model().predict(self._checked(X)).astype(self.classes_.dtype)
 
     def predict_score(self, X: Any) -> np.ndarray:
-        """The label model's estimate that the label is positive, or with more classes `[rows, classes]`.
+        """The estimate that the label is positive, or with more classes `[rows, classes]`.
 
-        The constraints have no part in it, so the decisions are not a threshold on it.
+        With `Distill` it rises with `decision_function`. Otherwise it is the label model's own, and the
+        decisions are not a threshold on it.
         """
         model = self._fitted_model()
         X = self._checked(X)
         return model._probabilities(X)[:, 1] if len(self.classes_) == 2 else model.predict_proba(X)
+
+    @available_if(_is_distilled)
+    def decision_function(self, X: Any) -> np.ndarray:
+        """With `Distill`: each row's margin, which is above zero exactly if it gets the `positive` label."""
+        return self._fitted_model().decision_function(self._checked(X))
+
+    def contributions(self, X: Any) -> pd.DataFrame:
+        """With `Distill`: each column's part in each row's margin, and the baseline. They add up to it."""
+        return self._fitted_model().contributions(self._checked(X))
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.packed(super().__getstate__())
@@ -219,7 +249,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return problem
 
     def _own_model(
-        self, X: Any, classes: list[Any], labels: Labels, schema: Schema, seed: int
+        self,
+        X: Any,
+        classes: list[Any],
+        labels: Labels,
+        schema: Schema,
+        seed: int,
+        fit_params: dict[str, Any],
     ) -> tuple[user_estimator.OwnModel | None, Tensor | None]:
         """The user's model, and the probabilities on which the constraints are measured."""
         if self.estimator is None:
@@ -227,22 +263,36 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if isinstance(self.estimator, FrozenEstimator):
             own, probabilities = user_estimator.frozen(self.estimator, classes, X, labels)
         else:
-            own, probabilities = user_estimator.fitted(self.estimator, classes, X, labels, schema, seed)
+            own, probabilities = user_estimator.fitted(
+                self.estimator, classes, X, labels, schema, seed, fit_params
+            )
         return own, torch.from_numpy(probabilities)
 
 
-def _label_model(
-    own: user_estimator.OwnModel | None, X: Any, schema: Schema
-) -> tuple[LabelModel | None, str | None]:
-    """The user's model as a kernel, whose features join the `schema`; or why it has no such form."""
-    if own is None:
-        return None, None
+def _require_taker(estimator: Any, fit_params: dict[str, Any]) -> None:
+    if fit_params and (estimator is None or isinstance(estimator, FrozenEstimator)):
+        name = next(iter(fit_params))
+        raise DerandError(
+            f"fit passes {name} on to the estimator, but there is none to fit. Leave it out. "
+            f"{nearest(name, ['sensitive_features', 'sample_weight']) * name.startswith('s')}".strip()
+        )
+
+
+def _converted(own: user_estimator.OwnModel, X: Any, schema: Schema) -> Converted | str:
+    """The user's model as a kernel, or why it has no such form."""
     try:
-        converted = convert(own, X, schema)
+        return convert(own, X, schema)
     except Unconvertible as reason:
-        return Elsewhere(len(own.classes)), str(reason)
-    schema.features = converted.features
-    return converted.kernel, None
+        return str(reason)
+
+
+def _label_model(
+    converted: Converted | str | None, frame: pd.DataFrame, classes: int
+) -> tuple[LabelModel | None, list[Feature]]:
+    """The user's model of the label, if there is one, and the features of all models."""
+    if isinstance(converted, Converted):
+        return converted.kernel, converted.features
+    return Elsewhere(classes) if converted else None, [typed_feature(column) for _, column in frame.items()]
 
 
 def _rows(

@@ -28,6 +28,8 @@ def calibrate(model: Deterministic, rows: Rows) -> None:
     is_table = members.row is not None and members.row["floating"] and len(members.row["shape"]) == 1
     if not is_table or members.output.kind == "regression" or isinstance(members.bank, Heads):
         return
+    if model.has_own_calibration:
+        return
     rows = rows.thinned(_MOST_ROWS)
     labels = rows.labels.map(Tensor.cpu)
     weight = np.ones(len(rows)) if labels.weight is None else labels.weight.numpy()
@@ -38,7 +40,7 @@ def calibrate(model: Deterministic, rows: Rows) -> None:
     classes = range(members.output.width) if members.output.kind == "multiclass" else [1]
     y = labels.y.numpy()[usable]
     curves = [
-        _curve(margin, y == label, weight[usable])
+        rising_curve(margin, y == label, weight[usable])
         for margin, label in zip(margins[usable].T, classes, strict=True)
     ]
     model.origin = {**model.origin, "calibration": curves}
@@ -70,7 +72,7 @@ def _margins(model: Deterministic, x: Tensor) -> Tensor:
     return torch.stack([lead(scores, label.expand(len(scores))) for label in labels], dim=1)
 
 
-def _curve(margin: np.ndarray, has_label: np.ndarray, weight: np.ndarray) -> Curve:
+def rising_curve(margin: np.ndarray, has_label: np.ndarray, weight: np.ndarray) -> Curve:
     """The label's share in equal bins of the margin, with neighbours pooled until it rises."""
     from scipy.optimize import isotonic_regression  # deciding needs no SciPy
 

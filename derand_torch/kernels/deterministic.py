@@ -65,6 +65,7 @@ class Deterministic(SavedModule):
     members: Members
     weights: Tensor  # [members], out of RANGE
     origin: Mapping[str, Any] = MappingProxyType({})  # how its strategy arrived at it, for the certificate
+    has_own_calibration = False  # whether its strategy has put the score's curve in `origin`
 
     def forward(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Tensor:
         inputs = Inputs(args, kwargs)

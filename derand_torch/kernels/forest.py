@@ -4,6 +4,8 @@ Each leaf is one bit. For every column and bin, a mask has the bits of the leave
 The AND of a row's masks leaves one bit in each tree. Leaf values are integers, so their sum is exact.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -40,6 +42,11 @@ class Columns(SavedModule, tag="columns"):
     def __len__(self) -> int:
         return len(self.numbers) + len(self.runs)
 
+    def spans(self) -> list[range]:
+        """The features behind each column."""
+        numbers = [range(feature, feature + 1) for feature in self.numbers.tolist()]
+        return numbers + [range(start, start + width) for start, width in self.runs]
+
     def forward(self, x: Tensor) -> Tensor:
         """Float32 `[rows, features]` to float64 `[rows, columns]`. NaN is read as zero."""
         numbers = x.index_select(1, self.numbers).nan_to_num(0.0).double()
@@ -57,6 +64,7 @@ class Forest(SavedModule, tag="forest"):
         masks: `[all columns' bins, words]`; a column's bins begin at its entry in `starts`.
         values: `[words, SLOTS]`, the leaf's value by its bit's remainder.
         words: How many consecutive words each output sums.
+        plain: The trees that it was compiled from, for distilling. They are not saved.
     """
 
     format_version = 2
@@ -68,6 +76,7 @@ class Forest(SavedModule, tag="forest"):
     words: list[int]
     leaves: Tensor  # [words · 16]: `values` by `_slot`
     first_slots: Tensor
+    plain: Any = None
 
     def __init__(
         self, columns: Columns, edges: Tensor, starts: Tensor, masks: Tensor, values: Tensor, words: list[int]
@@ -85,6 +94,14 @@ class Forest(SavedModule, tag="forest"):
         rows = max(1, (_CPU_WORDS if x.is_cpu else _DEVICE_WORDS) // len(self.values))
         return torch.cat([self._sums(block) for block in x.split(rows)], dim=1).T
 
+    def leaf_counts(self, x: Tensor) -> Tensor:
+        """How many of the rows end in each leaf: `[words, LEAVES]`."""
+        blocks = x.split(max(1, _CPU_WORDS // len(self.values)))
+        counts = torch.stack(
+            [self._slots(block).flatten().bincount(None, len(self.leaves)) for block in blocks]
+        )
+        return counts.sum(0).view(len(self.values), -1)[:, _slot(2 ** torch.arange(LEAVES))]
+
     def _bins(self, x: Tensor) -> Tensor:
         """Each value's row of `masks`: `[columns, rows]`."""
         values = self.columns(x).T.contiguous()
@@ -94,14 +111,18 @@ class Forest(SavedModule, tag="forest"):
             bins = torch.searchsorted(self.edges, values)
         return bins + self.starts[:, None]
 
-    def _sums(self, x: Tensor) -> Tensor:
-        """`[outputs, rows]`, because arithmetic across a few outputs is fast only along the rows."""
+    def _slots(self, x: Tensor) -> Tensor:
+        """Each row's places in `leaves`: `[rows, words]`."""
         masks = self.masks
         first, *rest = self._bins(x).unbind()
         reached = masks.index_select(0, first)
         for bins in rest:
             reached &= masks.index_select(0, bins)
-        slots = _slot(reached).add_(self.first_slots)
+        return _slot(reached).add_(self.first_slots)
+
+    def _sums(self, x: Tensor) -> Tensor:
+        """`[outputs, rows]`, because arithmetic across a few outputs is fast only along the rows."""
+        slots = self._slots(x)
         leaves = self.leaves.index_select(0, slots.flatten()).view_as(slots)
         return torch.stack([own.sum(1) for own in leaves.split(self.words, dim=1)])
 

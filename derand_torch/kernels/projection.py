@@ -61,6 +61,11 @@ class Grid(SavedModule, tag="grid"):
         unit = _power_of_two_above(per_step.abs().amax(1)) / 2.0**weight_bits
         return Directions((per_step / unit[:, None]).round().long(), unit)
 
+    def rounded(self, x: Tensor) -> Tensor:
+        """The features as the products read them, in float64."""
+        limit = 2.0**self.bits
+        return (x * self.scale).clamp(-limit, limit).round().double() / self.scale
+
     def forward(self, x: Tensor, directions: Sequence[Directions]) -> list[Tensor]:
         """One pass over float32 `[rows, width]` gives float64 `[rows, k]` for each set of directions.
 

@@ -195,9 +195,9 @@ class CompiledProblem:
         """The rates `[..., rates]`."""
         return terms[..., : len(self.rates)] / terms[..., len(self.rates) : -1]
 
-    def excess(self, terms: Tensor) -> Tensor:
-        """By how much each form of `limits` is exceeded, in the units of its rates."""
-        return self.limits(self._plain(terms))
+    def excess(self, terms: Tensor, forms: Tensor | None = None) -> Tensor:
+        """By how much each of the `limits`, or those at `forms`, is exceeded, in the units of its rates."""
+        return (self.limits if forms is None else self.limits[forms])(self._plain(terms))
 
     def loss(self, terms: Tensor) -> Tensor:
         """The objective, with its sign set so that lower is better."""

@@ -1,6 +1,6 @@
 """A deterministic module together with what it takes to use it on raw rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from derand_torch.distillation.one_cut import OneCut, not_one_cut
 from derand_torch.encoding.intake import one_column
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
@@ -16,7 +17,7 @@ from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.problem import Problem
-from derand_torch.saving.reasons import reason_columns
+from derand_torch.saving.reasons import contribution_table, reason_columns
 from derand_torch.tables.text import find_columns
 from derand_torch.tables.values import to_keys
 
@@ -70,6 +71,26 @@ class Model(nn.Module):
     def predict_score(self, frame: Any) -> np.ndarray:
         """The model's estimate that each row's label is positive. It is no share of the members' votes."""
         return self._score(self.encode(frame)[0])
+
+    @property
+    def decision_function(self) -> Callable[[Any], np.ndarray]:
+        """Of a distilled model: each row's margin, which is above zero exactly if the row is accepted.
+
+        Other models lack the attribute, since scikit-learn's metrics would prefer it to `predict_proba`.
+        """
+        if not isinstance(module := self.module, OneCut):
+            raise AttributeError
+        return lambda frame: module.margins(self.encode(frame)[0]).cpu().numpy()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "decision_function":
+            raise AttributeError(not_one_cut(name))
+        return super().__getattr__(name)
+
+    def contributions(self, frame: Any) -> pd.DataFrame:
+        """Of a distilled model: each column's part in each row's margin, and the baseline. They add up."""
+        table = contribution_table(self.module, self.schema, self.encode(frame)[0])
+        return table.set_axis(frame.index) if isinstance(frame, pd.DataFrame) else table
 
     def decide(
         self,

@@ -1,22 +1,29 @@
 """The user's columns that most pushed each row to its decision.
 
-Each column in turn is given three ordinary values of training. Its push is the mean amount by which that
+A distilled model's pushes are its own contributions, which add up to its margin. In any other model,
+each column in turn is given three ordinary values of training. Its push is the mean amount by which that
 shrinks the margin of the member that decided the row. A value that would widen the margin counts as zero.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from derand_torch.arguments import Whole
+from derand_torch.distillation.contributions import contributions
+from derand_torch.distillation.one_cut import OneCut, plain
 from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Explanation
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import lead, mean_scores, own_scores
+
+BASELINE = "(baseline)"  # the mean margin of the training rows
 
 # Three percentiles and their weights that stand in for a whole distribution (Pearson and Tukey).
 _PERCENTILES = (0.05, 0.5, 0.95)
@@ -29,9 +36,22 @@ _COUNTS = Whole(1, 100)
 Margin = Callable[[Tensor, Tensor], Tensor]  # of features, as the rows at the given positions were decided
 
 
+def reference_of(module: Deterministic, schema: Schema, x: Tensor) -> dict[str, Any]:
+    """What the model's `origin` needs of its training rows `x`, for reasons."""
+    return {} if isinstance(module, OneCut) else {"ordinary": ordinary_values(module, schema, x)}
+
+
+def contribution_table(module: Deterministic, schema: Schema | None, x: Tensor) -> pd.DataFrame:
+    """Each raw column's part in a distilled model's margin, and then the baseline."""
+    model = plain(module, "A table of contributions")
+    columns = _features_by_column(schema) if schema else {str(place): [place] for place in range(x.shape[1])}
+    parts, baseline = contributions(model, x, list(columns.values()))
+    return pd.DataFrame(np.column_stack([parts, np.full(len(x), baseline)]), columns=[*columns, BASELINE])
+
+
 @torch.no_grad()
 def ordinary_values(module: Deterministic, schema: Schema, x: Tensor) -> list[list[float]]:
-    """Three rows of features, for a model's `origin["ordinary"]`, from its training rows `x`.
+    """Three rows of features.
 
     In each column they hold the values at `_PERCENTILES` when the rows' values are ordered by their effect on
     the scores. That order serves categories and text as it does numbers.
@@ -57,14 +77,16 @@ def reason_columns(
     module: Deterministic, schema: Schema | None, x: Tensor, decided: Explanation, count: int
 ) -> dict[str, np.ndarray]:
     """`count` columns of names, the strongest push first, and "" once no further column pushed."""
+    if count not in _COUNTS:
+        raise DerandError(f"The number of reasons is {_COUNTS}, not {count!r}.")
+    if isinstance(module, OneCut):
+        return _largest_contributions(module, schema, x, count)
     if schema is None or "ordinary" not in module.origin:
         raise DerandError(
             "This model was saved without the columns' ordinary values, which reasons are measured against. "
             "Train it again with `derand train`."
         )
     columns = _features_by_column(schema)
-    if count not in _COUNTS:
-        raise DerandError(f"The number of reasons is {_COUNTS}, not {count!r}.")
     ordinary = torch.tensor(module.origin["ordinary"])
     size = max(256, _BLOCK_NUMBERS // max(x.shape[1], module.members.offsets.numel()))
     decisions = decided.decision if decided.decision.ndim == 1 else decided.decision[:, 0]
@@ -75,11 +97,32 @@ def reason_columns(
         disagreed.append((module.weights * ~agree).any(1))
         margin = _margin(module, block, decision, member, agree, ordinary)
         pushes.append(_pushes(margin, block, ordinary, columns))
-    ranked = pad(torch.cat(pushes), (0, count)).sort(dim=1, descending=True, stable=True)
-    named = ranked.indices.where(ranked.values > 0, len(columns))[:, :count]
-    names = np.array([*columns, ""], object)[named.numpy()]
-    reasons = {f"reason_{place}": column for place, column in enumerate(names.T, 1)}
+    reasons = _numbered("reason", np.array([*columns, ""], object)[_strongest(torch.cat(pushes), count)])
     return reasons | {"members_disagreed": torch.cat(disagreed).numpy()}
+
+
+def _largest_contributions(
+    module: OneCut, schema: Schema | None, x: Tensor, count: int
+) -> dict[str, np.ndarray]:
+    """The reasons' contributions and the `rest`, which includes the baseline, add up to the `margin`."""
+    table = contribution_table(module, schema, x).iloc[:, :-1]
+    margin = module.margins(x).cpu()
+    parts = torch.tensor(table.to_numpy())
+    strongest = _strongest(parts.where(margin[:, None] > 0, -parts), count)
+    sizes = np.take_along_axis(pad(parts, (0, 1)).numpy(), strongest, axis=1)
+    reasons = _numbered("reason", np.array([*table, ""], object)[strongest])
+    total = {"rest": margin.numpy() - sizes.sum(1), "margin": margin.numpy()}
+    return reasons | _numbered("contribution", sizes) | total
+
+
+def _strongest(pushes: Tensor, count: int) -> np.ndarray:
+    """`[rows, count]` places in `pushes`. One past the last stands for no further push."""
+    ranked = pad(pushes, (0, count)).sort(dim=1, descending=True, stable=True)
+    return ranked.indices.where(ranked.values > 0, pushes.shape[1])[:, :count].numpy()
+
+
+def _numbered(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+    return {f"{name}_{place}": column for place, column in enumerate(values.T, 1)}
 
 
 def _pushes(margin: Margin, x: Tensor, ordinary: Tensor, columns: dict[str, list[int]]) -> Tensor:

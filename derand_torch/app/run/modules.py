@@ -23,6 +23,7 @@ def build_module(setup: Setup, problem: Problem) -> L.LightningModule:
     if "_target_" in settings:
         return own_module(setup, problem)
     name = settings.pop("name")
+    settings.pop("monotone", None)  # it is for the strategy
     if name == "thresholds":
         groups = setup.dataset.schema.group_features if settings["by_group"] else []
         return Thresholds(problem, _score_feature(setup), groups)

@@ -27,7 +27,7 @@ from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.progress import stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.problem import to_json
-from derand_torch.saving.reasons import ordinary_values
+from derand_torch.saving.reasons import reference_of
 from derand_torch.solvers.column_generation import rounds
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
@@ -113,13 +113,13 @@ def _add_to_origins(setup: Setup, ensemble: Ensemble, models: dict[str, Determin
     marks = training_marks([split.fingerprints(ensemble.members) for split in splits.values()])
     # A network is surer of its own training rows than it may be of others.
     held_out = setup.rows.get("val", setup.rows["train"])
-    ordinary = {}  # most strategies keep the whole ensemble, and these depend on nothing else
+    references = {}  # most strategies keep the whole ensemble, and these depend on nothing else
     for model in models.values():
         calibrate(model, held_out)
         mixture = model.members, *model.weights.tolist()
-        if mixture not in ordinary:
-            ordinary[mixture] = ordinary_values(model, setup.dataset.schema, splits["train"].x)
-        model.origin = {**model.origin, **marks, "ordinary": ordinary[mixture]}
+        if mixture not in references:
+            references[mixture] = reference_of(model, setup.dataset.schema, splits["train"].x)
+        model.origin = {**model.origin, **marks, **references[mixture]}
 
 
 def _train(setup: Setup, entry: Entry, confidence: float | None = None, *after: Derandomize) -> Lagrangian:

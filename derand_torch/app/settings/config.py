@@ -23,6 +23,7 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "co
 OUTPUTS = Path("outputs")
 
 _ORDER = ["threshold", "hashing", "varbin", "best_iterate", "draw", "lsh", "balanced"]  # the paper's first
+_ONLY_BY_NAME = {"distill"}  # it does not apply to every model and task
 
 
 @cache
@@ -73,7 +74,9 @@ def build_strategies(config: Config) -> dict[str, Strategy]:
         own = next((node for node in known.values() if node["_target_"] == given["_target_"]), given)
         nodes = [{key: value for key, value in given.items() if key in own}]
     else:
-        names = sorted(known, key=lambda name: (name == "auto", [*_ORDER, name].index(name)))
+        names = sorted(
+            known.keys() - _ONLY_BY_NAME, key=lambda name: (name == "auto", [*_ORDER, name].index(name))
+        )
         defaults = (_resolved(known[name], config) for name in names)
         nodes = [{key: given.get(key, value) for key, value in node.items()} for node in defaults]
     strategies = {strategy.name: strategy for strategy in map(build, nodes)}

@@ -28,13 +28,25 @@ class Split:
 Node = Split | float  # a leaf is its value
 
 
-def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Forest:
+@dataclass(frozen=True)
+class PlainForest:
+    """Each output's trees. They test each of the `columns` after it is divided by its entry in `steps`."""
+
+    outputs: Sequence[Sequence[Node]]
+    columns: Columns
+    steps: np.ndarray
+
+
+def compile_forest(
+    outputs: Sequence[Sequence[Node]], columns: Columns, steps: np.ndarray | None = None
+) -> Forest:
     """The kernel that sums each output's trees. It reads only those `columns` that they split on."""
+    steps = np.ones(len(columns)) if steps is None else steps
     edges = _edges([tree for trees in outputs for tree in trees]) or {0: np.zeros(0)}
     tops = {column: np.append(own, np.inf) for column, own in edges.items()}  # a value in each bin
     starts = np.cumsum([0, *map(len, tops.values())]).tolist()
     bins = {column: slice(*starts[place : place + 2]) for place, column in enumerate(tops)}
-    words = [sum(_words(tree) for tree in trees) for trees in outputs]
+    words = [sum(words_of(tree) for tree in trees) for trees in outputs]
     if 2 * starts[-1] * sum(words) > MAX_MASK_BYTES:
         raise DerandError(f"The trees would take over {MAX_MASK_BYTES // 2**20} MB as tables. Use fewer.")
 
@@ -52,14 +64,14 @@ def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Fores
             for split, *sides in forks:
                 left, right = (np.int16((side >> first_leaf) % 2**LEAVES) for side in sides)
                 if left or right:
-                    goes_left = _goes_left(split, tops[split.column])
-                    masks[word, bins[split.column]] &= np.where(goes_left, ~right, ~left)
+                    is_left = goes_left(split, tops[split.column])
+                    masks[word, bins[split.column]] &= np.where(is_left, ~right, ~left)
         first_word = word + 1
 
     padded = np.full((len(tops), max(map(len, tops.values()))), np.inf)
-    for row, of_column in zip(padded, tops.values(), strict=True):
-        row[: len(of_column)] = of_column
-    return Forest(
+    for row, (column, of_column) in zip(padded, tops.items(), strict=True):
+        row[: len(of_column)] = of_column * steps[column]
+    forest = Forest(
         _only(columns, list(tops)),
         torch.from_numpy(padded),
         torch.tensor(starts[:-1]),
@@ -67,6 +79,8 @@ def compile_forest(outputs: Sequence[Sequence[Node]], columns: Columns) -> Fores
         torch.from_numpy(values),
         words,
     )
+    forest.plain = PlainForest(outputs, columns, steps)
+    return forest
 
 
 def given(node: Node, column: int, code: int) -> Node:
@@ -78,7 +92,7 @@ def given(node: Node, column: int, code: int) -> Node:
     return Split(node.column, node.test, given(node.left, column, code), given(node.right, column, code))
 
 
-def _splits(node: Node) -> Iterator[Split]:
+def splits_of(node: Node) -> Iterator[Split]:
     waiting = [node]
     while waiting:
         if isinstance(node := waiting.pop(), Split):
@@ -86,14 +100,14 @@ def _splits(node: Node) -> Iterator[Split]:
             waiting += [node.left, node.right]
 
 
-def _words(tree: Node) -> int:
-    return sum(1 for _ in _splits(tree)) // LEAVES + 1
+def words_of(tree: Node) -> int:
+    return sum(1 for _ in splits_of(tree)) // LEAVES + 1
 
 
 def _edges(trees: Sequence[Node]) -> dict[int, np.ndarray]:
     """By column, in their order, the values at which some test changes its answer."""
     found: dict[int, set[float]] = defaultdict(set)
-    for split in (split for tree in trees for split in _splits(tree)):
+    for split in (split for tree in trees for split in splits_of(tree)):
         if isinstance(split.test, np.ndarray):
             found[split.column].update((split.test - 0.5).tolist(), (split.test + 0.5).tolist())
         else:
@@ -113,8 +127,8 @@ def _forks(node: Node, leaves: list[float]) -> Iterator[tuple[Split, int, int]]:
     yield node, middle - first, (1 << len(leaves)) - middle
 
 
-def _goes_left(split: Split, tops: np.ndarray) -> np.ndarray:
-    """For each bin, by its top."""
+def goes_left(split: Split, tops: np.ndarray) -> np.ndarray:
+    """For each value, or each bin by its top."""
     if isinstance(split.test, np.ndarray):
         return (np.floor(tops)[:, None] == split.test).any(1)
     return tops <= split.test

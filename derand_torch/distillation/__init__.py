@@ -1,0 +1,1 @@
+"""One ordinary scorer with one cut, in place of an ensemble."""

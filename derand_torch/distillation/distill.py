@@ -1,0 +1,156 @@
+"""The strategy that ships one ordinary scorer with one cut."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from derand_torch.distillation.forests import forest_candidates
+from derand_torch.distillation.linear import label_candidates, member_candidates
+from derand_torch.distillation.monotone import Order, orders_of
+from derand_torch.distillation.one_cut import OneCut
+from derand_torch.distillation.shortcomings import is_constant, shortcoming
+from derand_torch.distillation.steering import Shortfall, Steering
+from derand_torch.distillation.task import Candidate, Task
+from derand_torch.encoding.schema import Schema
+from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.fitting.boosted.heads import probabilities_of
+from derand_torch.fitting.calibration import Curve, rising_curve
+from derand_torch.kernels.heads import WHOLE, Heads, LinearLogits
+from derand_torch.kernels.linear_bank import LinearBank
+from derand_torch.kernels.members import Members
+from derand_torch.kernels.output import Output
+from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.rows import Rows, count_members
+from derand_torch.strategies.base import FitData, Strategy
+
+_ROUNDS = 3  # of correction. One follows another only while the constraints are missed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distill(Strategy):
+    """One forest or one linear model, with one cut. It holds no model of the group and no hash.
+
+    The constraints' correction becomes further trees, or a change of the weights. It is left out if a cut
+    alone meets the constraints with an objective within `tolerance` of the stochastic model's.
+    """
+
+    name = "distill"
+    tolerance: float = 0.001
+    _orders: tuple[Order, ...] = field(default=(), init=False, repr=False)
+    _unread: tuple[int, ...] = field(default=(), init=False, repr=False)
+
+    def for_table(self, schema: Schema, monotone: Mapping[str, int], unread: Collection[str] = ()) -> Self:
+        """A copy that keeps to `monotone`, and whose correction leaves the `unread` columns alone."""
+        if schema.use_groups:
+            raise DerandError(
+                "distill ships a model that does not read the group, and this one is given the group. "
+                "Leave out dataset.use_groups and model.by_group, or use +strategy=auto."
+            )
+        places = [place for each, own in schema.placed_features() for place in own if each.column in unread]
+        bound = copy(self)
+        object.__setattr__(bound, "_orders", tuple(orders_of(monotone, schema)))
+        object.__setattr__(bound, "_unread", tuple(places))
+        return bound
+
+    def fit(self, ensemble: Ensemble, data: FitData) -> OneCut:
+        members = ensemble.members
+        check_output(members.output)
+        compiled = data.require_compiled(self.name)
+        task = self._task(members, data)
+        steering = task.steering
+        stochastic = compiled.terms(ensemble.expected(count_members(members, compiled, data.rows)))
+        violation, loss = steering.shortfall(stochastic)
+        chosen = _best(_candidates(task, ensemble), steering, Shortfall(violation, loss + self.tolerance))
+
+        scorer = chosen.build()
+        scores = scorer.sums(task.x) + chosen.surprise
+        model = OneCut(scorer, steering.best_cut(scores))
+        margins = scores - model.cut
+        model.origin = {"note": chosen.note, "calibration": [_link(margins, task, members, data.rows)]}
+        if message := shortcoming(margins, task, ensemble, data, stochastic):
+            warnings.warn(message, DerandWarning, stacklevel=2)
+        return model.to(members.source.device)
+
+    def _task(self, members: Members, data: FitData) -> Task:
+        if not isinstance(members.bank, Heads | LinearBank):
+            raise cannot_distill("a network")
+        rows = data.rows
+        probabilities = None
+        if isinstance(members.bank, Heads):
+            probabilities = probabilities_of(rows.scored(members)).cpu().double().unflatten(1, (2, -1))
+        steering = Steering(data.require_compiled(self.name), rows.labels.map(Tensor.cpu))
+        training = (data.cluster_rows or rows).labels.map(Tensor.cpu)
+        weight = (
+            torch.ones(len(training), dtype=torch.float64) if training.weight is None else training.weight
+        )
+        x = rows.features(members.grid.width).cpu()
+        return Task(x, weight, steering, probabilities, self._orders, self._unread)
+
+
+def check_output(output: Output) -> None:
+    if output != Output("binary"):
+        kinds = {"binary": f"has {output.width} heads", "multiclass": f"has {output.width} classes"}
+        raise DerandError(
+            "distill puts one cut on one score, so it needs two classes and one head, and this task "
+            f"{kinds.get(output.kind, 'is a regression')}. Use +strategy=auto (in Python, dr.Auto())."
+        )
+
+
+def cannot_distill(base: str, reason: object = "") -> DerandError:
+    because = f", because {reason}" if reason else ""
+    return DerandError(
+        f"distill cannot turn {base} into one forest or one vector of weights{because}. Use boosted trees or "
+        "a linear model, or another strategy such as +strategy=auto (in Python, dr.Auto())."
+    )
+
+
+def warn_not_monotone(strategy: str) -> None:
+    message = (
+        f"The strategy {strategy} does not keep monotone constraints: a row can lose its acceptance as such "
+        "a column improves. +strategy=distill (in Python, strategy=dr.Distill()) keeps them."
+    )
+    warnings.warn(message, DerandWarning, stacklevel=4)
+
+
+def _candidates(task: Task, ensemble: Ensemble) -> Iterator[Iterator[Candidate]]:
+    rounds = _ROUNDS if len(task.steering.compiled.limits) else 0
+    bank = ensemble.members.bank
+    if not isinstance(bank, Heads):
+        return member_candidates(task, ensemble, rounds)
+    family = label_candidates if isinstance(bank.scorer.label, LinearLogits) else forest_candidates
+    return family(task, bank.scorer, rounds)
+
+
+def _best(series: Iterable[Iterable[Candidate]], steering: Steering, enough: Shortfall) -> Candidate:
+    """The first that does well `enough`, or else the best. Each series is a start and its corrections."""
+    tried = []
+    for candidates in series:
+        for corrections, candidate in enumerate(candidates):
+            scores = candidate.sums + candidate.surprise
+            margins = scores - steering.best_cut(scores)
+            shortfall = Shortfall(*map(max, steering.shortfall(steering.terms(margins)), enough))
+            if shortfall == enough:
+                return candidate
+            tried.append((shortfall, candidate))
+            if corrections and shortfall.violation == enough.violation and not is_constant(margins):
+                break
+    return min(tried, key=lambda pair: pair[0])[1]
+
+
+def _link(margins: Tensor, task: Task, members: Members, rows: Rows) -> Curve:
+    """From margins to log odds. Our own trees know their rows, so their estimates stand in for the labels."""
+    positive = rows.labels.y.cpu().double()
+    if isinstance(members.bank, Heads) and members.bank.scorer.label is None:
+        assert task.probabilities is not None
+        positive = task.probabilities[:, 1].sum(1) / WHOLE
+    counted = task.weight.nonzero()[:, 0]
+    curve = rising_curve(*(column[counted].numpy() for column in (margins, positive, task.weight)))
+    if len(curve["margins"]) > 1:
+        return curve
+    (margin,), (log_odds,) = curve["margins"], curve["log_odds"]
+    return {"margins": [margin, margin + 1], "log_odds": [log_odds, log_odds + 1e-3]}  # it must still rise

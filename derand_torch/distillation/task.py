@@ -1,0 +1,63 @@
+"""What distilling a forest and distilling a linear model have in common."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from derand_torch.distillation.monotone import Order
+from derand_torch.distillation.one_cut import Scorer
+from derand_torch.distillation.steering import Steering
+from derand_torch.kernels.heads import WHOLE
+
+_SAME_PROBABILITY = 1e-5
+_MOST_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """The rows on which the constraints are measured, and what a correction must respect.
+
+    Attributes:
+        weight: That of each training row. They come first, and the rest may repeat them.
+        probabilities: `[rows, 2, groups]`, where the members are heads on those.
+        unread: Features that a correction must leave alone.
+    """
+
+    x: Tensor
+    weight: Tensor
+    steering: Steering
+    probabilities: Tensor | None
+    orders: Sequence[Order]
+    unread: Collection[int]
+
+    @property
+    def sample(self) -> slice:
+        """Evenly spaced training rows, as many as a regression needs."""
+        return slice(0, len(self.weight), -(-len(self.weight) // _MOST_ROWS))
+
+    def surprise(self, log_odds: Tensor, odds: Tensor) -> Tensor:
+        """By how much a row's log odds out of fold differ from the label model's own; else zero.
+
+        The constraints are measured with this added, so that a row which the model knows counts as a new one.
+        Rows that the model cannot tell apart share one value, since no cut could split them.
+        """
+        assert self.probabilities is not None
+        of_label = self.probabilities.sum(2)
+        shifted = log_odds + (odds[1] / odds[0]).log()
+        is_other = (of_label[:, 1] / WHOLE - shifted.sigmoid()).abs() > _SAME_PROBABILITY
+        negative, positive = of_label[is_other].clamp(min=1).log().unbind(1)
+        _, alike = log_odds[is_other].unique(return_inverse=True)
+        means = alike.bincount(positive - negative - shifted[is_other]) / alike.bincount()
+        return torch.zeros_like(log_odds).masked_scatter(is_other, means[alike].double())
+
+
+class Candidate(NamedTuple):
+    """A scorer that is built only if it is chosen. `sums` are its own, and are measured with `surprise`."""
+
+    build: Callable[[], Scorer]
+    sums: Tensor
+    surprise: Tensor
+    note: str
