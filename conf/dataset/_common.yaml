@@ -1,4 +1,5 @@
 groups: null  # columns whose intersections are the groups
+bands: null  # cut a numeric group or target at these values, as in {age: [40]}
 protected: null  # the group that the matching tasks compare with the population
 use_groups: false  # let the model see the group
 min_group_size: null  # smaller groups are merged

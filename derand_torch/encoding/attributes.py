@@ -134,10 +134,12 @@ def name_in_row(columns: list[pd.Series], row: int) -> str:
     return combinations([column.iloc[[row]] for column in columns], exact_levels)[1][0]
 
 
-def fit_attribute(columns: list[pd.Series], min_size: int = 0) -> tuple[Attribute, list[str]]:
+def fit_attribute(
+    columns: list[pd.Series], min_size: int = 0, levels_of: LevelsOf = to_levels
+) -> tuple[Attribute, list[str]]:
     """A file's attribute, with its levels under `min_size` rows merged, and notes on what was done."""
     sources = [str(column.name) for column in columns]
-    rows, names = combinations(columns, to_levels)
+    rows, names = combinations(columns, levels_of)
     sizes = pd.Series(np.bincount(rows), map(fold, names)).groupby(level=0, sort=False).sum()
     shown = {fold(name): name for name in names}
     small = [key for key in sizes.index[sizes < min_size] if key != OTHER_LEVEL]

@@ -1,4 +1,4 @@
-"""Targets and groups that a named dataset computes from a raw column."""
+"""Targets and groups that are computed from a raw column."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -15,11 +15,12 @@ from derand_torch.tables.values import look_up, numbers_in
 class Derived:
     """A rule with its arguments, plain enough to be saved with a model.
 
-    A rule that asks a question answers with one of `labels`: no, then yes.
+    A rule that asks a question answers with one of `labels`: no, then yes. The rule "bands" has a label for
+    each band, and a value on an edge is in the upper one.
     """
 
     column: str
-    rule: Literal["copy", "clip", "above", "above_percentile", "equals", "mentions"]
+    rule: Literal["copy", "clip", "bands", "above", "above_percentile", "equals", "mentions"]
     arguments: list = field(default_factory=list)
     labels: list = field(default_factory=lambda: [0, 1])
 
@@ -35,7 +36,12 @@ class Derived:
             return column
         if self.rule == "clip":
             return pd.Series(numbers_in(column).clip(*self.arguments), column.index)
-        if self.rule == "above":
+        if self.rule == "bands":
+            values = numbers_in(column)
+            # As a float32, 0.7 is just below the edge 0.7.
+            edges = np.array(self.arguments, "f" if str(column.dtype).lower() == "float32" else "d")
+            answers = np.where(np.isnan(values), -1, np.searchsorted(edges, values, "right"))
+        elif self.rule == "above":
             values = numbers_in(column)
             answers = np.where(np.isnan(values), -1, values > self.arguments[0])
         elif self.rule == "equals":
@@ -44,6 +50,10 @@ class Derived:
             words = re.compile(rf"\b(?:{'|'.join(map(re.escape, self.arguments))})s?\b")
             answers = np.array([bool(words.search(str(text).lower())) for text in column], int)
         return pd.Series(pd.Categorical.from_codes(answers, self.labels), column.index)
+
+
+def banded(derived: dict[str, Derived]) -> dict[str, Derived]:
+    return {name: rule for name, rule in derived.items() if rule.rule == "bands"}
 
 
 def label_column(frame: pd.DataFrame, name: str, derived: dict[str, Derived]) -> pd.Series:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.encoding.attributes import Attribute, LevelsOf, exact_levels, name_in_row
-from derand_torch.encoding.derived import label_column
+from derand_torch.encoding.derived import banded, label_column
 from derand_torch.encoding.intake import Columns, columns_in, one_column
 from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.target import Target, unlabelled
@@ -129,6 +130,7 @@ def positive_last(classes: list[Any], positive: Any) -> list[Any]:
 def labels_given(schema: Schema, y: pd.Series, took_tensors: bool) -> pd.Series | Tensor:
     """As they are, or as codes where they stand for the places of the classes."""
     names = [str(label) for label in schema.classes]
+    y = y if took_tensors else _in_bands(schema, schema.target.column, y)
     return _as_codes(y) if names and _are_codes(y, names, 0, took_tensors) else y
 
 
@@ -155,9 +157,10 @@ def sources_given(
             decided = labels_given(schema, columns[0], took_tensors)
             sources[name] = decided if isinstance(decided, Tensor) else columns
         else:
-            sources[name] = _groups_given(
-                _attribute(schema, problem, name, columns), name, columns, took_tensors
-            )
+            attribute = _attribute(schema, problem, name, columns)
+            if not took_tensors and len(attribute.columns) == len(columns):
+                columns = list(map(partial(_in_bands, schema), attribute.columns, columns))
+            sources[name] = _groups_given(attribute, name, columns, took_tensors)
     return sources
 
 
@@ -195,6 +198,20 @@ def has_columns(frame: pd.DataFrame, names: Sequence[str]) -> bool:
 def _column_in(schema: Schema, frame: pd.DataFrame, name: str) -> pd.Series:
     raw = find_columns([schema.raw_column(name)], frame.columns)
     return label_column(with_missing(frame, raw, schema.missing), name, schema.derived)
+
+
+def _in_bands(schema: Schema, name: str, column: pd.Series) -> pd.Series:
+    """Numbers for a column that training cut into bands are cut too."""
+    rule = banded(schema.derived).get(name)
+    if rule is None or column.dtype.kind not in "iuf":
+        return column
+    bands = rule.apply(column.to_frame(rule.column)).rename(column.name)
+    if column.isin(range(len(rule.labels))).all() and (bands.cat.codes != column).any():
+        raise DerandError(
+            f"{column.name} holds small whole numbers, which may be values of {name!r} or the places of its "
+            f"bands. Pass the bands' names, {rule.labels}, or leave it out and pass a frame with {name!r}."
+        )
+    return bands
 
 
 def _attribute(schema: Schema, problem: Problem, name: str, columns: list[pd.Series]) -> Attribute:

@@ -14,7 +14,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from derand_torch.encoding.derived import label_column
+from derand_torch.encoding.bands import require_rows_in_bands
+from derand_torch.encoding.derived import banded, label_column
 from derand_torch.encoding.labelling import labelled, labels_in, sources_in
 from derand_torch.encoding.roles import Roles, assign_roles, fit_attributes, fit_features
 from derand_torch.encoding.schema import GROUP, Schema, with_missing
@@ -34,7 +35,7 @@ from derand_torch.encoding.summary import (
     check_weights,
     summarise,
 )
-from derand_torch.encoding.target import fit_target, unlabelled
+from derand_torch.encoding.target import banded_target, fit_target, unlabelled
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.problem import Problem
 from derand_torch.solvers.rows import Rows
@@ -104,7 +105,12 @@ def prepare(
     derived = {name: rule.fit(sample[in_train]) for name, rule in roles.derived.items()}
     outcome = label_column(labels, roles.target, derived)
     kind = kind or source.kind or _KIND_OF_TYPE.get(roles.types.get(roles.target, ""))
-    target = fit_target(outcome, parts["train"], kind, source.positive)
+    require_rows_in_bands(labels, derived)
+    if roles.target in banded(derived):
+        target = banded_target(outcome, kind, source.positive)
+        kind = target.kind
+    else:
+        target = fit_target(outcome, parts["train"], kind, source.positive)
     if references and not target.codes:
         raise DerandError(
             f"Earlier decisions in {references[0]!r} need a target with classes, not a quantity."
@@ -184,7 +190,7 @@ def _usable(
     for chunk in chunks:
         chunk = with_missing(chunk, [name for name in chunk if name not in untouched], source.missing)
         if source.skip_unlabelled:
-            blank = unlabelled(chunk[roles.target])
+            blank = unlabelled(label_column(chunk, roles.target, roles.derived))
             skipped.append(int(blank.sum()))
             chunk = chunk[~blank]
         kept += len(chunk)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from derand_torch.encoding.attributes import Attribute, fit_attribute
 from derand_torch.encoding.column_types import ID_LIKE, infer_feature, misreading, suspicion
-from derand_torch.encoding.derived import Derived, label_column
+from derand_torch.encoding.derived import Derived, banded, label_column
 from derand_torch.encoding.features import Buckets, Feature, Scalar
 from derand_torch.encoding.frames import MAX_FEATURES
 from derand_torch.encoding.schema import GROUP
@@ -17,6 +17,7 @@ from derand_torch.encoding.source import Source
 from derand_torch.errors import DerandError
 from derand_torch.rates.levels import MISSING_LEVEL
 from derand_torch.tables.text import find_columns, fold_name
+from derand_torch.tables.values import to_levels
 
 
 @dataclass
@@ -72,6 +73,12 @@ def assign_roles(
     used = [name for role, names in found.items() if role not in ("score", "dropped") for name in names]
     used += slices.values()
     derived = {name: source.derived[name] for name in used if name in source.derived}
+    if unused := [name for name in banded(source.derived) if name not in derived]:
+        raw(unused[0])  # a column that is not there has a better message
+        raise DerandError(
+            f"dataset.bands cuts {unused[0]!r}, which is not the target, a group or a column that a "
+            "constraint names. List it in dataset.groups, or leave it out: features need no bands."
+        )
     label_columns = list(dict.fromkeys(map(raw, used)))
     single = {role: next(iter(found[role]), None) for role in ("key", "split", "weight", "score")}
     return Roles(
@@ -91,9 +98,15 @@ def fit_attributes(
 ) -> tuple[dict[str, Attribute], list[str]]:
     attributes: dict[str, Attribute] = {}
     notes: list[str] = []
+
+    def levels_of(column: pd.Series) -> pd.Categorical:
+        """Bands keep their order."""
+        return pd.Categorical(column) if column.name in banded(derived) else to_levels(column)
+
     if roles.groups:
         min_size = min(50, len(labels) // 20) if min_group_size is None else min_group_size
-        group, notes = fit_attribute([label_column(labels, name, derived) for name in roles.groups], min_size)
+        columns = [label_column(labels, name, derived) for name in roles.groups]
+        group, notes = fit_attribute(columns, min_size, levels_of)
         if len(group.levels) < 2:
             fix = "Lower dataset.min_group_size." if len(group.codes) > 1 else "Change dataset.groups."
             named = " & ".join(map(repr, roles.groups))
@@ -107,7 +120,7 @@ def fit_attributes(
             )
         attributes[GROUP] = group
     for name, column in roles.slices.items():
-        attributes[name], _ = fit_attribute([label_column(labels, column, derived)])
+        attributes[name], _ = fit_attribute([label_column(labels, column, derived)], levels_of=levels_of)
     return attributes, notes
 
 

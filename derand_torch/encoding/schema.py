@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from derand_torch.encoding.attributes import Attribute
-from derand_torch.encoding.derived import Derived, label_column
+from derand_torch.encoding.derived import Derived, banded, label_column
 from derand_torch.encoding.features import ENCODINGS, Category, Feature, Levels, OneHot, Ranks, Scalar
 from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.small_batches import ordinary_blocks
@@ -51,6 +51,8 @@ class Schema:
     def format_version(self) -> int:
         """The oldest saved format that can hold this schema."""
         if any(getattr(feature, name, None) for feature in self.features for name in _FORMAT_3_FIELDS):
+            return 3
+        if banded(self.derived):
             return 3
         names = [*self.target.codes]
         names += [level for each in self.features if isinstance(each, Category) for level in each.levels]
@@ -92,7 +94,7 @@ class Schema:
         """The raw columns needed to predict, each a number, category, boolean, date or text."""
         types = {feature.column: feature.type for feature in self.features}
         for name in self.attributes[GROUP].columns if self.use_groups else []:
-            numeric = name in self.derived and self.derived[name].rule in ("above", "clip")
+            numeric = name in self.derived and self.derived[name].rule in ("above", "clip", "bands")
             types.setdefault(self.raw_column(name), "number" if numeric else "category")
         if self.key:
             types.setdefault(self.key, "text")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -127,6 +127,20 @@ def fit_target(column: pd.Series, train: np.ndarray, kind: str | None, positive:
     if one_pair:
         sides = [[max(side, key=len)] for side in sides]
     return Target(name, kind or "binary", _binary_classes(*sides), codes)
+
+
+def banded_target(column: pd.Series, kind: str | None, positive: object) -> Target:
+    """The bands are the classes, in their order. Of two, the upper one is positive by default."""
+    bands = list(column.cat.categories)
+    if kind == "regression":
+        raise DerandError(
+            f"dataset.bands makes classes of {column.name!r}, but this run reads it as a quantity. "
+            "Leave out its bands, or use a task for classes."
+        )
+    if positive is None and len(bands) == 2:
+        positive = bands[1]
+    target = fit_target(column, np.arange(len(column)), kind, positive)
+    return replace(Target.of(bands, target.column), kind=target.kind) if target.kind != "binary" else target
 
 
 def unlabelled(column: pd.Series) -> np.ndarray:

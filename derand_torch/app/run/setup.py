@@ -8,6 +8,7 @@ from derand_torch.app.settings.config import Config, build_task, call_own
 from derand_torch.app.settings.interpolation import read_options
 from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source
+from derand_torch.encoding.bands import with_bands
 from derand_torch.encoding.prepare import Dataset, prepare
 from derand_torch.encoding.source import Source, as_names, table_source
 from derand_torch.encoding.splitting import SHARES
@@ -61,6 +62,7 @@ def build_dataset(config: Config, task: Task) -> Dataset:
         )
     else:
         source = named_source(node["name"], regression=task.is_regression(), groups=node["groups"])
+    source = with_bands(source, node.get("bands") or {})
     if node["protected"] is not None:
         source = replace(source, protected=str(node["protected"]))
     split = node.get("split")

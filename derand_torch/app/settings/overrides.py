@@ -16,7 +16,7 @@ from derand_torch.errors import DerandError, nearest
 
 GROUPS = ("dataset", "task", "model", "solver", "strategy", "experiment")
 _ABSENT_BY_DEFAULT = ("strategy", "experiment")
-_OPEN = ("strategy.", "trainer.", "dataset.types")  # settings that the composed config need not hold yet
+_OPEN = ("strategy.", "trainer.", "dataset.types", "dataset.bands")  # the config need not hold them yet
 _OWN_CONFIGS = ("-cd", "--config-dir", "-cn", "--config-name", "-cp", "--config-path")
 _FLAGS_WITH_VALUES = ("-c", "--cfg", "-p", "--package", "-i", "--info", *_OWN_CONFIGS)
 _TYPE_OF = "dataset.types."

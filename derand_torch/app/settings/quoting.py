@@ -15,6 +15,7 @@ from hydra.errors import HydraException
 _RETYPED = re.compile(r"[\d%]|\b(true|false|null|inf|nan)\b", re.IGNORECASE)
 _CALL = r"\((?:[^()]|\([^()]*\))*\)"
 _QUOTED = r"'(?:\\.|[^'])*'" + r'|"(?:\\.|[^"])*"'
+_NUMBERS = r"\s*\[[-+.,\d\s]*\]"  # a list inside a dict
 _ENCODED_KEY = re.compile(r"_hex_((?:[0-9a-f]{2})+)")
 
 
@@ -73,8 +74,8 @@ def _masked_items(value: str) -> str:
     if value[:1] + value[-1:] not in ("[]", "{}"):
         return _mask(value)
     marks = ",:" if value.startswith("{") else ","
-    item = rf"\s*(?:{_QUOTED})\s*(?![^{marks}])|(?:{_CALL}|[^{marks}])+"
-    items = re.sub(item, lambda match: _mask(_without_quotes(match[0].strip())), value[1:-1])
+    item = rf"(?<=:)({_NUMBERS})|\s*(?:{_QUOTED})\s*(?![^{marks}])|(?:{_CALL}|[^{marks}])+"
+    items = re.sub(item, lambda match: match[1] or _mask(_without_quotes(match[0].strip())), value[1:-1])
     return value[0] + ",".join(filter(None, items.split(","))) + value[-1]
 
 
