@@ -15,6 +15,7 @@ from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.heads import Heads
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import Members
+from derand_torch.kernels.network_bank import NetworkBank
 from derand_torch.kernels.projection import ProjectedBatch
 from derand_torch.kernels.saved_module import SavedModule
 from derand_torch.kernels.selectors import Selector
@@ -181,7 +182,8 @@ class ByMember(Deterministic, tag="by_member"):
         return torch.bucketize(position, self.weights.cumsum(0), right=True)
 
     def _runs_every_member(self) -> bool:
-        return isinstance(self.members.bank, Heads)
+        bank = self.members.bank
+        return isinstance(bank, Heads) or (isinstance(bank, NetworkBank) and bank.costs_one_network())
 
     def _decide_block(self, inputs: Inputs, key: Tensor | None) -> Tensor:
         """Where every member runs anyway, only the rows on which they disagree need a position."""

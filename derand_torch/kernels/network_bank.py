@@ -1,6 +1,7 @@
 """Banks of any networks."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from itertools import chain
 from typing import Any, Self
 from uuid import uuid4
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.linear_bank import Bank, Zero, pick
+from derand_torch.kernels.plain import owner_of
 from derand_torch.kernels.prefix import tape_only
 from derand_torch.kernels.projection import ProjectedBatch
-from derand_torch.kernels.running import LARGE, Entry, blocks_of, scores_of_all, weight_count
+from derand_torch.kernels.running import LARGE, Entry, blocks_of, scores_of_all, weight_count, work_of
+
+_LIGHT = 0.1  # of the prefix's work, for all that follows it
 
 
 class NetworkBank(Bank, tag="network_bank"):
@@ -53,6 +57,10 @@ class NetworkBank(Bank, tag="network_bank"):
     def trained(self) -> list[nn.Module]:
         return [network for network in self.networks if not isinstance(network, Zero)]
 
+    def costs_one_network(self) -> bool:
+        """Whether running all the networks on a row costs hardly more than running one."""
+        return len(self.trained()) <= 1
+
     def forward(self, batch: ProjectedBatch, source: Tensor | None = None) -> Tensor:
         inputs = batch.arguments
         everyone = range(len(self.networks))
@@ -80,6 +88,11 @@ class NetworkBank(Bank, tag="network_bank"):
         bank.names = [self.names[index] for index in networks.tolist()]
         return bank
 
+    def in_precision(self, dtype: torch.dtype) -> Self:
+        if dtype == self.dtype:
+            return self
+        return self.replace(networks=deepcopy(list(self.networks)), float64=dtype == torch.float64)
+
     def _run(self, chosen: Sequence[int], inputs: Inputs) -> Tensor:
         networks = [self.networks[index] for index in chosen]
         blocks = blocks_of(inputs, self._is_large)
@@ -98,6 +111,7 @@ class SharedBank(NetworkBank, tag="shared_bank"):
 
     frozen: list[str]
     prefix: list[str]
+    _has_light_heads = False
 
     def __init__(
         self, networks: Sequence[nn.Module], frozen: list[str], prefix: list[str], **fields: Any
@@ -106,28 +120,29 @@ class SharedBank(NetworkBank, tag="shared_bank"):
         self._tie()
         for network in self.trained():
             tape_only(network, prefix)
+        shared = work_of(first.get_submodule(path) for first in self.trained()[:1] for path in prefix)
+        own = work_of(self.trained()[:1]) - shared
+        self._has_light_heads = own * len(self.trained()) < _LIGHT * shared
 
     @property
     def format_version(self) -> int:
         return 2
 
+    def costs_one_network(self) -> bool:
+        return self._has_light_heads or super().costs_one_network()
+
     def frozen_tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(*_owner(first, name)) for first in self.trained()[:1] for name in self.frozen}
+        return {name: getattr(*owner_of(first, name)) for first in self.trained()[:1] for name in self.frozen}
 
     def _tie(self) -> None:
         for name, tensor in self.frozen_tensors().items():
             for network in self.trained()[1:]:
-                if getattr(*(owner := _owner(network, name))) is not tensor:
+                if getattr(*(owner := owner_of(network, name))) is not tensor:
                     setattr(*owner, tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)._tie()
         return self
-
-
-def _owner(network: nn.Module, name: str) -> tuple[nn.Module, str]:
-    path, _, attribute = name.rpartition(".")
-    return network.get_submodule(path), attribute
 
 
 def network_bank(networks: Sequence[nn.Module], inputs: Inputs, width: int, **location: Any) -> NetworkBank:

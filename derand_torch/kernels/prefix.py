@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,12 +57,38 @@ class _Taped:
         return once(lambda: self.forward(*args, **kwargs))
 
 
+class _TapedStart(_Taped):
+    """A `Sequential` whose first layers make one entry, so that nothing between them is kept or copied."""
+
+    def __init__(self, layers: nn.Sequential, count: int) -> None:
+        super().__init__(layers.forward)
+        self.start = list(layers)[:count]
+        self.rest = list(layers)[count:]
+
+    def __call__(self, input: Any) -> Any:  # named as Sequential's is
+        return _through(self.rest, once(lambda: _through(self.start, input)))
+
+
+def _through(layers: Iterable[nn.Module], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
 def tape_only(network: nn.Module, prefix: Iterable[str]) -> None:
     """From now on the modules at the paths `prefix`, and no others, go through the tape."""
     taped = {network.get_submodule(path) for path in prefix}
     for part in network.modules():
-        is_taped = isinstance(vars(part).get("forward"), _Taped)
-        if part in taped and not is_taped:
-            vars(part)["forward"] = _Taped(part.forward)
-        elif is_taped and part not in taped:
+        if isinstance(vars(part).get("forward"), _Taped):
             vars(part)["forward"] = vars(part)["forward"].forward
+        if part in taped:
+            vars(part)["forward"] = _Taped(part.forward)
+        elif type(part) is nn.Sequential:
+            start = list(takewhile(lambda layer: layer in taped or _has_no_weights(layer), part))
+            if not taped.isdisjoint(start):
+                vars(part)["forward"] = _TapedStart(part, len(start))
+
+
+def _has_no_weights(layer: nn.Module) -> bool:
+    """Only torch's own layers are known not to borrow any."""
+    return not layer.state_dict() and all(type(p).__module__.startswith("torch.nn.") for p in layer.modules())

@@ -1,7 +1,8 @@
 """Calls a user's network on a batch."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.kernels.precision import full_precision
 from derand_torch.kernels.prefix import Tape
 
 LARGE = 2**22  # weights, beyond which a network is too costly to copy or run at will
@@ -31,6 +33,12 @@ def weight_count(network: nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())
 
 
+def work_of(modules: Iterable[nn.Module]) -> int:
+    """The weights that every row is multiplied by, which an embedding's are not."""
+    parts = {part for module in modules for part in module.modules() if not isinstance(part, nn.Embedding)}
+    return sum(parameter.numel() for part in parts for parameter in part.parameters(recurse=False))
+
+
 def blocks_of(inputs: Inputs, is_large: bool) -> Iterator[Inputs]:
     """As many rows at a time as a network should be called on."""
     if torch.compiler.is_exporting():
@@ -39,7 +47,11 @@ def blocks_of(inputs: Inputs, is_large: bool) -> Iterator[Inputs]:
     token = _TOKEN if is_large else 1
     per_row = sum(each.shape[1:].numel() * (1 if each.is_floating_point() else token) for each in tensors)
     numbers = _BLOCK * (1 if tensors[0].is_cpu else _DEVICE_FACTOR)
-    return (inputs[rows] for rows in inputs.blocks(min(4096, max(1, numbers // max(1, per_row)))))
+    most = min(4096, max(1, numbers // max(1, per_row)))
+    if (rows := len(tensors[0])) <= most:
+        return iter([inputs])
+    evenly = math.ceil(rows / math.ceil(rows / most))  # a call on a few last rows costs as much as many do
+    return (inputs[block] for block in inputs.blocks(evenly))
 
 
 def scores_of(network: nn.Module, block: Inputs, width: int, entry: Entry, dtype: torch.dtype) -> Tensor:
@@ -48,7 +60,8 @@ def scores_of(network: nn.Module, block: Inputs, width: int, entry: Entry, dtype
     device = next(chain(network.parameters(), network.buffers()), home).device
     block = block.map(lambda x: x.float().to(device, dtype) if x.is_floating_point() else x.to(device))
     for_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-    with torch.no_grad(), _Narrowing() if for_onnx and dtype == torch.float64 else nullcontext():
+    narrowing = _Narrowing() if for_onnx and dtype == torch.float64 else nullcontext()
+    with torch.no_grad(), full_precision(device), narrowing:
         result = network(*block.args, **block.kwargs)
     scores = result if isinstance(result, Tensor) else result[entry]
     return scores.reshape(-1, width).to(home.device)
@@ -61,7 +74,7 @@ def scores_of_all(
     tape = Tape()
     scores = []
     for network in networks:
-        with tape.playing():
+        with tape.playing() if len(networks) > 1 else nullcontext():
             scores.append(scores_of(network, block, width, entry, dtype).double())
     return torch.stack(scores, dim=1)
 

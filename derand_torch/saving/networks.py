@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
 from derand_torch.kernels.network_bank import NetworkBank
-from derand_torch.kernels.uncompiled import uncompiled_copy, uncompiled_name
+from derand_torch.kernels.plain import masks_in, plain_copy, uncompiled_name
 
 
 def describe(network: nn.Module) -> tuple[str, dict[str, Any]]:
@@ -71,12 +71,13 @@ def _own(templates: list[nn.Module], name: str, layers: dict[str, str], state: d
             f"This model is built on your own {name}, whose code is not saved. "
             "Load it in Python, and pass an instance of it: dr.load(path, network=...)."
         )
+    state = {uncompiled_name(key): value for key, value in state.items()}
     for template in templates:
         found = {uncompiled_name(place): kind for place, kind in _layers(template).items()}
         if all(found.get(uncompiled_name(place), kind) == kind for place, kind in layers.items()):
-            network = uncompiled_copy(template).cpu()
+            network = plain_copy(template, keep_masks=masks_in(state)).cpu()
             try:
-                network.load_state_dict({uncompiled_name(key): state[key] for key in state}, assign=True)
+                network.load_state_dict(state, assign=True)
             except RuntimeError:
                 continue
             return network

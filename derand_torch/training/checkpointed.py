@@ -15,7 +15,7 @@ from derand_torch.fitting.networks.locating import Usage
 from derand_torch.fitting.networks.module_calls import same_values
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.network_bank import SharedBank
-from derand_torch.kernels.uncompiled import uncompiled_name
+from derand_torch.kernels.plain import uncompiled_name
 from derand_torch.saving.tree import Names, flatten, memory_of, unflatten
 
 _KEY = "derand_torch.models"

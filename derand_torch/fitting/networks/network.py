@@ -11,7 +11,7 @@ from derand_torch.fitting.networks.rescoring import Rescoring
 from derand_torch.fitting.networks.sharing import Prefix, copy_sharing, find_prefix, tensors_of, untrained
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.running import LARGE, scores_of, weight_count
-from derand_torch.kernels.uncompiled import uncompiled_copy, uncompiled_name
+from derand_torch.kernels.plain import plain_copy, uncompiled_name
 from derand_torch.solvers.rows import Rows
 
 State = dict[str, Tensor]
@@ -29,7 +29,7 @@ class Network:
         call, self._entry = locate(calls, scores)
         self.width = scores.shape[1]
         self._live = module.get_submodule(call.path)
-        self._copy = uncompiled_copy(self._plain())
+        self._copy = plain_copy(self._plain())
         self.frozen = untrained(self._copy)
         self._copy.float().eval().requires_grad_(False)
         self.is_large = weight_count(self._copy) > LARGE

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from derand_torch.fitting.networks.module_calls import replaced
-from derand_torch.fitting.networks.sharing import Prefix, work_of
+from derand_torch.fitting.networks.sharing import Prefix
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.prefix import Tape, copied, once, tape_only
-from derand_torch.kernels.running import LARGE, blocks_of, weight_count
+from derand_torch.kernels.running import LARGE, blocks_of, weight_count, work_of
 from derand_torch.solvers.rows import Rows
 
 _TAPE_BYTES = 2**28

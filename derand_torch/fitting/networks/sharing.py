@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from derand_torch.fitting.networks.module_calls import replaced, same_values
+from derand_torch.kernels.running import work_of
 
 _WORTHWHILE = 0.1  # the share of the work from which a prefix is worth replaying
 
@@ -56,12 +57,6 @@ def copy_sharing(network: nn.Module, frozen: Collection[str]) -> nn.Module:
     shared: list[Any] = [tensors[name] for name in frozen]
     shared += map(network.get_submodule, _frozen_modules(tensors, frozen))
     return deepcopy(network, {id(each): each for each in shared})
-
-
-def work_of(modules: Iterable[nn.Module]) -> int:
-    """The weights that every row is multiplied by, which an embedding's are not."""
-    parts = {part for module in modules for part in module.modules() if not isinstance(part, nn.Embedding)}
-    return sum(parameter.numel() for part in parts for parameter in part.parameters(recurse=False))
 
 
 def find_prefix(network: nn.Module, frozen: Collection[str], run: Callable[[], Any]) -> Prefix:

@@ -12,7 +12,7 @@ from derand_torch.fitting.networks.network import Network
 from derand_torch.kernels.linear_bank import LinearBank, Zero
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.network_bank import NetworkBank
-from derand_torch.kernels.uncompiled import uncompiled_name
+from derand_torch.kernels.plain import uncompiled_name
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver
 from derand_torch.solvers.ensemble import Pool
 from derand_torch.solvers.rows import Batch, Rows, count_members

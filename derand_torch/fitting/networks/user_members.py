@@ -12,7 +12,7 @@ from derand_torch.fitting.networks.locating import Usage, check_raw
 from derand_torch.fitting.networks.sharing import frozen_in_all
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.output import Output
-from derand_torch.kernels.uncompiled import uncompiled_copy
+from derand_torch.kernels.plain import plain_copy
 from derand_torch.rates.labels import score_matrix
 from derand_torch.rates.problem import Problem, output_of
 from derand_torch.solvers.ensemble import Ensemble
@@ -24,7 +24,7 @@ def given_ensemble(
 ) -> Ensemble:
     weights = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
     used = weights.nonzero()[:, 0]
-    copies = [uncompiled_copy(networks[index]) for index in used.tolist()]
+    copies = [plain_copy(networks[index]) for index in used.tolist()]
     members = members_of(copies, frozen_in_all(copies), Usage(), output, rows)
     return Ensemble(members, weights[used] / weights.sum())
 
@@ -42,7 +42,7 @@ def width_of(networks: Sequence[nn.Module], inputs: Inputs, problem: Problem) ->
     for network in networks:
         if not isinstance(network, nn.Module):
             raise DerandError("Members must be nn.Modules. For other models, use dr.from_probabilities.")
-        score = partial(uncompiled_copy(network).to(probe.tensors()[0].device).float().eval(), *probe.args)
+        score = partial(plain_copy(network).to(probe.tensors()[0].device).float().eval(), *probe.args)
         with torch.no_grad():
             width = score_matrix(score(), probe.rows).shape[1]
             check_raw(score, output_of(problem, width))
