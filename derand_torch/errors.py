@@ -1,6 +1,8 @@
 """What the package raises and warns when the cause is in the user's hands."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -25,3 +27,12 @@ def nearest(name: object, valid: Iterable[object]) -> str:
         return f"Did you mean {names[close[0]]!r}?"
     shown = ", ".join(repr(option) for option in list(names.values())[:12])
     return f"Choose from {shown}{', ...' if len(names) > 12 else '.'}" if names else ""
+
+
+@contextmanager
+def or_warning(consequence: str) -> Iterator[None]:
+    """For what nobody asked for outright, whose failure must not cost the user a training or a test."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{consequence} ({type(error).__name__}: {error}).", DerandWarning, stacklevel=3)

@@ -101,17 +101,21 @@ def derandomize(
     rows = data.counted_rows or data.rows
     record = training_record(rows, ensemble.members)
     for name, model in models.items():
-        if not isinstance(model, Deterministic):
-            raise DerandError(
-                f"The strategy {name} returned a {type(model).__name__}. Its fit must return "
-                "self.member(ensemble, index), or what another strategy's fit does."
-            )
+        check_model(name, model)
         model.origin = {**model.origin, **record}
         if data.compiled is not None:
             calibrate(model, rows)
     if data.counted_rows is not None:
         _warn(small_groups.left_unmet(models, data))
     return models
+
+
+def check_model(strategy: str, model: object) -> None:
+    if not isinstance(model, Deterministic):
+        raise DerandError(
+            f"The strategy {strategy} returned a {type(model).__name__}. Its fit must return "
+            "self.member(ensemble, index), or what another strategy's fit does."
+        )
 
 
 def _smoothed(data: FitData) -> FitData:

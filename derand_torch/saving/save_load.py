@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
+from zipfile import is_zipfile
 
 from torch import nn
 
@@ -12,7 +13,7 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.saved_module import SavedModule
 from derand_torch.rates.problem import Problem, from_json, to_json
-from derand_torch.saving import folder
+from derand_torch.saving import checkpoint, folder
 from derand_torch.saving.model import Model
 
 __all__ = ["Model", "load", "save"]
@@ -54,13 +55,18 @@ def save(
     folder.write(path, content_of(model), version=_format_version(model.module, model.schema, model.problem))
 
 
-def load(path: str | Path, network: nn.Module | None = None) -> Model:
-    """Read a saved model. No code from the folder runs.
+def load(path: str | Path, network: nn.Module | None = None, *, strategy: str | None = None) -> Model:
+    """Read a saved model, or the shipped model of a Lightning checkpoint. No code from either runs.
 
     Args:
         network: If the members have an architecture of your own, an instance of your module or of the
             network inside it. Its weights do not matter, and it is left as it is.
+        strategy: Which of a checkpoint's models; by default the last strategy's.
     """
+    if (file := Path(path).expanduser()).is_file() and (file.suffix == ".ckpt" or is_zipfile(file)):
+        return checkpoint.load_model(file, network, strategy)
+    if strategy is not None:
+        raise DerandError(f"strategy picks one of a checkpoint's models, but {path} is no checkpoint file.")
     content = folder.read(path, network)
     if not (isinstance(content, dict) and isinstance(content.get("module"), Deterministic)):
         raise DerandError(f"{path} holds no deterministic model. Give a folder such as run/models/varbin.")

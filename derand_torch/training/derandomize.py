@@ -1,33 +1,44 @@
 """The callback that turns the trained ensemble into deterministic modules."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
-from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.errors import DerandError, DerandWarning, nearest, or_warning
 from derand_torch.fitting import pipeline
-from derand_torch.fitting.networks import user_members
+from derand_torch.fitting.networks import rounding, user_members
 from derand_torch.fitting.networks.locating import Usage
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.devices import exact_device
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, output_of
+from derand_torch.saving import checkpoint as stored
+from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy, check_name
 from derand_torch.strategies.varbin import VarBin
-from derand_torch.training import checkpointed, shipping
-from derand_torch.training.lagrangian import Lagrangian, outcome_of, splits_of, usage_of
+from derand_torch.training import refusals, shipping
+from derand_torch.training.lagrangian import (
+    Lagrangian,
+    back_on_device,
+    data_of,
+    outcome_of,
+    splits_of,
+    usage_of,
+)
 from derand_torch.training.passes import evaluation_passes
-from derand_torch.training.recording import Recorder
+from derand_torch.training.recording import Recorder, find_problem
 
 
 class Derandomize(L.Callback):
@@ -35,18 +46,27 @@ class Derandomize(L.Callback):
 
     `models` then maps each strategy's name to its module. Pass a strategy by keyword to name it yourself,
     or in YAML list them as `using`. The models' figures go to the loggers, also in `validate` and `test`.
+
+    Args:
+        dtype: What the networks run in. By default small ones run in float64, where the batch hardly
+            matters. `torch.float32` is about as quick as the bare network, and reports how many rows lie
+            within its rounding of a boundary.
     """
 
     def __init__(
-        self, *strategies: Strategy, using: Sequence[Strategy] | Strategy = (), **named: Strategy
+        self,
+        *strategies: Strategy,
+        using: Sequence[Strategy] | Strategy = (),
+        dtype: torch.dtype | str | Strategy | None = None,
+        **named: Strategy,
     ) -> None:
         if isinstance(using, Strategy):
-            named["using"] = using
-        else:
-            strategies += tuple(using)
-        for strategy in (*strategies, *named.values()):
-            if not isinstance(strategy, Strategy):
-                raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.VarBin(seed=0).")
+            named["using"], using = using, ()
+        if isinstance(dtype, Strategy):
+            named["dtype"], dtype = dtype, None
+        self._dtype = rounding.dtype_of(dtype)
+        strategies = tuple(map(_strategy, (*strategies, *using)))
+        named = {name: _strategy(strategy) for name, strategy in named.items()}
         for strategy in strategies:
             check_name(strategy.name)
         self._strategies = {strategy.name: strategy for strategy in strategies} | named
@@ -70,6 +90,15 @@ class Derandomize(L.Callback):
             _lagrangian(trainer)
             self.models = {}
 
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        # Every other checkpoint has been either written or loaded by this process.
+        self._foreign = shipping.saved_checkpoints(trainer) - {str(trainer.ckpt_path)}
+
+    def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        lagrangian = _lagrangian(trainer)
+        if trainer.current_epoch == 0 and lagrangian.ensemble is None:
+            refusals.rehearse(self._strategies, data_of(lagrangian))
+
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         lagrangian = _lagrangian(trainer)
         lagrangian.on_train_end(trainer, pl_module)
@@ -80,10 +109,14 @@ class Derandomize(L.Callback):
         lagrangian = _lagrangian(trainer)
         lagrangian.on_fit_end(trainer, pl_module)
         if lagrangian.ensemble is not None and not self.models:
-            self._finish(trainer, pl_module, lagrangian)
-        if self.models and self._usage is not None:
-            with _or_warning("The models were not added to the checkpoints"):
-                checkpointed.add_to_saved(trainer, self.models, self._usage)
+            with back_on_device(trainer):
+                self._finish(trainer, pl_module, lagrangian)
+        if self.models and self._usage is not None and trainer.is_global_zero:
+            add_models = partial(self.on_save_checkpoint, trainer, pl_module)
+            for path in shipping.saved_checkpoints(trainer):  # written before there were models
+                with or_warning(f"The models were not added to {path}; trainer.save_checkpoint writes them"):
+                    shipping.rewrite_checkpoint(trainer, path, path not in self._foreign, add_models)
+        trainer.strategy.barrier()  # another process may go on to read those
 
     def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.state.fn == TrainerFn.VALIDATING:
@@ -96,27 +129,23 @@ class Derandomize(L.Callback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self.models and self._usage is not None:
-            with _or_warning("The models were not added to the checkpoint"):
-                checkpointed.add_models(checkpoint, self.models, self._usage)
+            with or_warning("The models were not added to the checkpoint"):
+                stored.add_models(checkpoint, self.models, self._usage, find_problem(pl_module))
 
     def on_load_checkpoint(
         self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == TrainerFn.FITTING or isinstance(pl_module, shipping.Predictor):
             return
-        if found := checkpointed.read_models(checkpoint, list(self._strategies), pl_module):
+        if found := stored.read_models(checkpoint, list(self._strategies), pl_module):
             self.models, self._usage = found
             self._module = pl_module
         elif not self.models:
-            message = (
-                "The checkpoint holds no deterministic models, which need the training rows. "
-                "Call fit(module, loader, ckpt_path=...) to get them."
-            )
-            warnings.warn(message, DerandWarning, stacklevel=2)
+            warnings.warn(f"The checkpoint {stored.NO_MODELS}", DerandWarning, stacklevel=2)
 
     def _finish(self, trainer: L.Trainer, module: L.LightningModule, lagrangian: Lagrangian) -> None:
         ensemble, data = outcome_of(lagrangian)
-        self.models = pipeline.derandomize(ensemble, data, self._strategies)
+        self._derandomize(ensemble, data)
         self._module = module
         self._usage = usage_of(lagrangian)
         if not (trainer.loggers and trainer.is_global_zero):
@@ -126,18 +155,26 @@ class Derandomize(L.Callback):
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=trainer.global_step)
             if isinstance(logger, MLFlowLogger):
-                with _or_warning("The models were not stored in MLflow"):
+                with or_warning("The models were not stored in MLflow"):
                     shipping.log_artifacts(logger, self.models, compiled.problem)
+
+    def _derandomize(self, ensemble: Ensemble, data: FitData) -> None:
+        if self._dtype is not None:
+            ensemble = rounding.in_precision(ensemble, self._dtype)
+        data = replace(data, rows=data.rows.scored(ensemble.members))
+        self.models = pipeline.derandomize(ensemble, data, self._strategies)
+        if self._dtype == torch.float32:
+            for name, model in self.models.items():
+                _report_rounding(name, model, data)
 
     def _evaluate(self, trainer: L.Trainer, module: L.LightningModule, split: str) -> None:
         if not self.models or self._usage is None:
             return
-        with _or_warning("The deterministic models were not measured, which takes batches like training's"):
+        with or_warning("The deterministic models were not measured, which takes batches like training's"):
             recorder = Recorder(trainer, module, self._usage)
-            passes = evaluation_passes(trainer)
-            for index, batches in enumerate(passes):
-                rows = recorder.batches(batches)
-                name = f"{split}_{index}" if len(passes) > 1 else split
+            for source in evaluation_passes(trainer):
+                rows = recorder.batches(source)
+                name = split if source.number is None else f"{split}_{source.number}"
                 metrics = shipping.figures_of_batches(self.models, recorder.problem, rows, name)
                 module.log_dict(metrics, sync_dist=True)
 
@@ -179,19 +216,32 @@ class Derandomize(L.Callback):
         data = FitData(rows) if problem is None or y is None else pipeline.prepare(problem, width, rows)
         output = data.compiled.output if data.compiled else output_of(problem or Problem(), width)
         ensemble = user_members.given_ensemble(members, weights, output, rows)
-        data = replace(data, rows=data.rows.scored(ensemble.members))
-        self.models = pipeline.derandomize(ensemble, data, self._strategies)
+        self._derandomize(ensemble, data)
         self._module = self._usage = None
         return self.models
 
 
-@contextmanager
-def _or_warning(consequence: str) -> Iterator[None]:
-    """For what nobody asked for outright, whose failure must not cost the user a training or a test."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"{consequence} ({type(error).__name__}: {error}).", DerandWarning, stacklevel=3)
+def _report_rounding(name: str, model: Deterministic, data: FitData) -> None:
+    rows = data.counted_rows or data.rows
+    count = rounding.rows_within_rounding(model, rows)
+    model.origin = {**model.origin, "within_rounding": count}
+    sampled = "sampled " if rows.is_sample else ""
+    message = (
+        f"{name}: {count:,} of {len(rows):,} {sampled}{data.rows_name} rows lie within float32 rounding of a "
+        "boundary, where another batch or device may decide otherwise."
+    )
+    if count:
+        warnings.warn(f"{message} float64 is slower, but avoids that.", DerandWarning, stacklevel=2)
+    else:
+        rank_zero_info(message)
+
+
+def _strategy(given: Any) -> Strategy:
+    """Hydra hands over the dataclasses in a list as configs."""
+    strategy = OmegaConf.to_object(given) if isinstance(given, DictConfig) else given
+    if not isinstance(strategy, Strategy):
+        raise DerandError(f"{given!r} is not a strategy. Pass one such as dr.VarBin(seed=0).")
+    return strategy
 
 
 def _lagrangian(trainer: Any) -> Lagrangian:

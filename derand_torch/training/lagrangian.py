@@ -2,18 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
 from derand_torch.arguments import checked, optional
-from derand_torch.errors import DerandError, DerandWarning, nearest
+from derand_torch.errors import DerandError, DerandWarning, nearest, or_warning
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.evaluation.overfitting import missed_on
 from derand_torch.fitting.history import History
@@ -27,18 +26,17 @@ from derand_torch.solvers.base import Solver
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
-from derand_torch.training.loader import TensorBatches
+from derand_torch.training import refusals
+from derand_torch.training.averaging import averaged_module
 from derand_torch.training.passes import (
-    has_validation,
+    Pass,
     require_validation,
     training_pass,
-    validation_loader,
+    validation_loaders,
     validation_pass,
 )
-from derand_torch.training.recording import Recorder, find_problem, on_device
+from derand_torch.training.recording import Recorder, find_problem
 from derand_torch.training.searching import Searching
-
-Pass = Callable[[L.Trainer], Iterable[Any]]
 
 _PASSES_PER_EPOCH = 2  # of a costly network's snapshots, which then cost less than its training
 _FEWEST_SNAPSHOTS = 3
@@ -112,15 +110,15 @@ class Lagrangian(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        _check_strategy(trainer)
+        refusals.check_trainer(trainer)
+        refusals.check_module(pl_module)
         find_problem(pl_module)
         needs_validation = self._confidence is not None or self._constrain_on == "val"
         if needs_validation and not isinstance(pl_module, Searching):  # a search holds out rows of its own
             require_validation(trainer)
         self.ensemble = None
         self._descent = None
-        if trainer.ckpt_path is None:
-            self._restored = None  # left by validate() or test()
+        self._restored = None  # left by validate() or test(); this fit's checkpoint is loaded later
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._history = History()
@@ -128,6 +126,11 @@ class Lagrangian(L.Callback):
             self._search(trainer, pl_module)
         else:
             self._start_descent(trainer, pl_module)
+
+    def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._descent is not None and trainer.train_dataloader is not self._training.loader:
+            self._training = training_pass(trainer)  # reloaded, perhaps with another sampler
+            self._correct_for_sampling(self._descent, Recorder(trainer, pl_module, self._usage))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
         if self._descent is None or trainer.global_step == self._step:
@@ -137,7 +140,11 @@ class Lagrangian(L.Callback):
         self._step = trainer.global_step
         self._descent.solver.step(distributed.total)
         if is_due:
-            _log(trainer, self._descent.snapshot(self._step))
+            _log(trainer, self._descent.snapshot(self._step, averaged_module(trainer)))
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._descent is not None:
+            self._descent.candidates.network.note_masks()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Runs once, from whichever of the two callbacks comes first."""
@@ -148,8 +155,10 @@ class Lagrangian(L.Callback):
         descent = self._descent
         assert descent is not None
         intercept(descent.problem, None)
-        if not self.history or self.history[-1]["step"] != self._step:
-            _log(trainer, descent.snapshot(self._step))
+        averaged = averaged_module(trainer)  # it may have moved since this step's snapshot
+        if averaged is not None or not self.history or self.history[-1]["step"] != self._step:
+            _log(trainer, descent.snapshot(self._step, averaged))
+        descent.candidates.prune_alike()
         pool = descent.candidates.pool(recount_all=self._confidence is not None)
         data = replace(self._data, rows=descent.candidates.rows)
         if self._constrain_on == "val":
@@ -161,8 +170,10 @@ class Lagrangian(L.Callback):
             self._check_on_validation(trainer, self.ensemble)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self._restored is not None or isinstance(pl_module, Searching):
-            self.on_train_end(trainer, pl_module)
+        """Lightning skips `on_train_end` when it resumes from the last step."""
+        if self.ensemble is None and (self._restored is not None or isinstance(pl_module, Searching)):
+            with back_on_device(trainer):
+                self.on_train_end(trainer, pl_module)
 
     def on_exception(
         self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException
@@ -180,18 +191,19 @@ class Lagrangian(L.Callback):
         recorder = Recorder(trainer, module)
         problem = recorder.problem
         is_held_out = self._constrain_on == "val"
-        constrained_pass = validation_pass if is_held_out else training_pass
+        self._training = training_pass(trainer)
+        constrained = validation_pass(trainer) if is_held_out else self._training
 
-        def read(one_pass: Pass) -> Rows:
-            batches = recorder.batches(one_pass(trainer))
+        def read(source: Pass) -> Rows:
             with stage("Gathering the rows"):
-                return distributed.pooled(gather(batches, self._max_rows, not is_regression(problem)))
+                own = gather(recorder.batches(source), self._max_rows, not is_regression(problem))
+                return distributed.pooled(own)
 
         if is_held_out:
-            list(recorder.batches(islice(training_pass(trainer), 1)))  # the network is learnt from training
-        rows = read(constrained_pass)
+            list(recorder.batches(replace(self._training, limit=1)))  # the network is learnt from training
+        rows = read(constrained)
         self._usage = recorder.usage
-        validation = cache(lambda: read(validation_pass))
+        validation = cache(lambda: read(validation_pass(trainer)))
         data = pipeline.prepare(problem, recorder.network.width, rows, validation, smoothing=self._smoothing)
         self._data = (
             replace(data, validation_repeats_rows=True, rows_name="validation") if is_held_out else data
@@ -200,7 +212,7 @@ class Lagrangian(L.Callback):
             recorder.network,
             self._data,
             self._history,
-            all_rows=lambda: recorder.batches(constrained_pass(trainer)),
+            all_rows=lambda: recorder.batches(constrained),
             solver=self._solver_name,
             step_size=self._step_size,
             max_snapshots=self._max_snapshots,
@@ -212,38 +224,43 @@ class Lagrangian(L.Callback):
         if self._restored is not None:
             self._descent.restore(self._restored, is_finished=0 <= trainer.max_steps <= trainer.global_step)
             self._restored = None
+        self._correct_for_sampling(self._descent, recorder)
         intercept(problem, self._descent.loss)
 
+    def _correct_for_sampling(self, descent: Descent, recorder: Recorder) -> None:
+        is_needed = self._constrain_on == "val" or self._training.is_resampled
+        descent.correct_for(recorder.batches(self._training, as_served=True) if is_needed else None)
+
     def _check_on_validation(self, trainer: L.Trainer, ensemble: Ensemble) -> None:
-        data = self._data
-        compiled = data.require_compiled("Training")
-        if not (len(compiled.limits) and has_validation(trainer) and trainer.limit_val_batches):
+        compiled = self._data.require_compiled("Training")
+        if not (len(compiled.limits) and trainer.limit_val_batches and len(validation_loaders(trainer)) == 1):
             return
-        try:
-            if isinstance(validation_loader(trainer), TensorBatches):
-                return  # the application reports on its validation rows itself
-            validation = data.validation.scored(ensemble.members)
+        doubt = None
+        with or_warning("The validation rows were not checked, which takes batches like training's"):
+            validation = self._data.validation.scored(ensemble.members)
             doubt = missed_on(validation, ensemble, compiled)
-        except Exception:  # unasked, and validation batches need not be ones that training_step can read
-            return
-        self._data = _validated_on(data, validation)
-        self._splits["val"] = validation
+            self._data = _validated_on(self._data, validation)
+            self._splits["val"] = validation
         if doubt:
             warnings.warn(doubt, DerandWarning, stacklevel=2)
 
     @stage("Fitting")
     def _search(self, trainer: L.Trainer, module: Searching) -> None:
-        def read(one_pass: Pass) -> Rows:
-            batches = (module.rows_in(on_device(trainer, batch)) for batch in one_pass(trainer))
+        def read(source: Pass) -> Rows:
+            batches = map(module.rows_in, source.batches())
             return gather(batches, module.max_rows, not is_regression(module.problem))
 
-        data = pipeline.prepare(
-            module.problem, module.outputs, read(training_pass), lambda: read(validation_pass)
-        )
+        rows = read(training_pass(trainer))
+        data = pipeline.prepare(module.problem, module.outputs, rows, lambda: read(validation_pass(trainer)))
         pool, self._data, multipliers = module.search(data)
         for step, (terms, own) in enumerate(zip(pool.terms, multipliers, strict=True), 1):
             _log(trainer, self._history.add(step, self._data.require_compiled("A search"), terms, own))
         self.ensemble = pipeline.weigh(pool, self._data, self._confidence)
+
+
+def data_of(lagrangian: Lagrangian) -> FitData:
+    """The rows and the problem of a training that has begun."""
+    return lagrangian._data
 
 
 def outcome_of(lagrangian: Lagrangian) -> tuple[Ensemble, FitData]:
@@ -266,17 +283,14 @@ def _validated_on(data: FitData, rows: Rows) -> FitData:
     return replace(data, get_validation=lambda: rows)
 
 
-def _check_strategy(trainer: L.Trainer) -> None:
-    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
-        raise DerandError(
-            f"{type(trainer.strategy).__name__} shards the weights, but snapshots need them whole. "
-            "Use Trainer(strategy='ddp')."
-        )
-    if hasattr(trainer.strategy.launcher, "update_main_process_results"):  # only spawn and fork have it
-        raise DerandError(
-            "Spawned and forked processes cannot hand their models back. In a notebook use "
-            "Trainer(devices=1), and in a script Trainer(strategy='ddp')."
-        )
+@contextmanager
+def back_on_device(trainer: L.Trainer) -> Iterator[None]:
+    """By `on_fit_end` the module is on the CPU, where NCCL could not add up what the processes count."""
+    trainer.lightning_module.to(trainer.strategy.root_device)
+    try:
+        yield
+    finally:
+        trainer.lightning_module.cpu()
 
 
 def _log(trainer: L.Trainer, point: dict[str, float]) -> None:

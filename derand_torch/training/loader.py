@@ -10,7 +10,7 @@ from torch import Tensor
 
 from derand_torch.kernels.devices import has_float64
 from derand_torch.kernels.inputs import Inputs
-from derand_torch.training.sparse_rows import remember
+from derand_torch.training.sparse_rows import attach_sparse_form
 
 _PASS_ROWS = 2**16
 _RUN = 16  # consecutive rows that a minibatch takes together, so that reading from disk is not all seeks
@@ -43,10 +43,11 @@ class TensorBatches:
         batch_at = self._minibatches(self.batch_size) if self.batch_size else self._full_batch()
         yield from map(batch_at, range(first, len(self)))
 
-    def one_pass(self) -> Iterator[tuple[Any, ...]]:
-        """This process's share of the rows, each once."""
+    @property
+    def each_row_once(self) -> list[tuple[Any, ...]]:
+        """This process's share of the rows."""
         share = self.data[self._share]
-        return (share[rows].args for rows in share.blocks(_PASS_ROWS))
+        return [share[rows].args for rows in share.blocks(_PASS_ROWS)]
 
     @property
     def _share(self) -> slice:
@@ -56,7 +57,7 @@ class TensorBatches:
         batch = (
             self.data[self._share].map(lambda x: x.contiguous().to(self.trainer.strategy.root_device)).args
         )
-        remember(batch[0])
+        attach_sparse_form(batch[0])
         return lambda _: batch
 
     def _minibatches(self, size: int) -> Callable[[int], tuple[Any, ...]]:

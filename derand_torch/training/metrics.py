@@ -20,7 +20,8 @@ from derand_torch.rates.counting import edges_of, events_of
 from derand_torch.rates.labels import Labels, check_labels, score_matrix
 from derand_torch.rates.problem import Problem, columns_of, output_of
 
-_ENOUGH_ROWS = 32  # to tell probabilities from raw scores by their range
+_NEAR_AN_END = 0.02
+_MISSING_ROWS = 5  # that a normal curve would put beyond 0 and 1; none are there by a chance below 1%
 
 
 class _Counts(Metric):
@@ -130,14 +131,22 @@ def _check_scores(scores: Tensor, output: Output) -> None:
         raise DerandError("The scores hold NaN. If training diverged, lower the learning rate.")
     if output.kind != "binary":
         return
-    low = scores.min().item()
-    high = scores.max().item()
     if not scores.is_floating_point():
-        if high > 1:
+        if scores.max() > 1:
             raise DerandError("With more than two classes, pass one score a class, or one-hot decisions.")
-    elif len(scores) >= _ENOUGH_ROWS and 0 <= low < high - 0.5 and high <= 1 and scores.frac().any():
+    elif _are_confined(scores.double()):
         message = "The scores look like probabilities, but any score above 0 is a positive. Pass logits."
         warnings.warn(message, DerandWarning, stacklevel=1)
+
+
+def _are_confined(scores: Tensor) -> bool:
+    """Whether scores crowd against 0 or 1 and never pass them, where logits that spread as far would."""
+    low, high = (end.item() for end in scores.aminmax())
+    if not (0 <= low < high <= 1 and min(low, 1 - high) < _NEAR_AN_END and scores.frac().any()):
+        return False
+    spread, mean = torch.std_mean(scores)
+    outside = torch.special.ndtr(-mean / spread) + torch.special.ndtr((mean - 1) / spread)
+    return bool(outside * scores.numel() >= _MISSING_ROWS)
 
 
 def _from_all_processes(lines: Tensor, group: Any = None) -> list[Tensor]:

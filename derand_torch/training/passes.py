@@ -1,67 +1,112 @@
-"""One pass over the rows of a user's loader, apart from the passes that training makes."""
+"""Passes over the rows of a user's loader, apart from those that the Trainer makes.
+
+They define the population that a rate refers to: each row that the loader can serve, once.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import lightning as L
+from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
+from lightning.pytorch.plugins import HalfPrecision
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader
 
 from derand_torch.errors import DerandError
+from derand_torch.training import samplers
 
-_OF_ALL_ROWS = (RandomSampler, SequentialSampler, DistributedSampler)
+
+@dataclass(frozen=True)
+class Pass:
+    """Gives batches as the step of its `stage` gets them, but not rounded to half precision.
+
+    `loader` may sit in a list or dict of one, and its batches then do too. `number` is its place among
+    several loaders of its stage. No more than `limit` batches are read.
+    """
+
+    trainer: L.Trainer
+    stage: RunningStage
+    loader: Any
+    limit: int | None = None
+    number: int | None = None
+    is_shared: bool = False  # whether the processes are to share it out, though it has no sampler for that
+
+    def batches(self, as_served: bool = False) -> Generator[Any, None, None]:
+        """This process's rows: each once, or about as often as the Trainer gets it.
+
+        Training's random numbers are left as they were.
+        """
+        nested = CombinedLoader(self.loader)
+        is_other = as_served and self.is_resampled
+        nested.flattened = [samplers.twin(_only(self.loader)) if is_other else self._once[0]]
+        with isolate_rng(), _during(self.trainer, self.stage):
+            for batch, _, _ in islice(nested, self.limit):
+                yield _transferred(self.trainer, batch, self.number or 0)
+
+    @property
+    def is_resampled(self) -> bool:
+        return self._once[1]
+
+    @cached_property
+    def _once(self) -> tuple[Iterable[Any], bool]:
+        loader = _only(self.loader)
+        if not isinstance(loader, DataLoader):
+            return getattr(loader, "each_row_once", loader), False
+        is_shared = self.is_shared or samplers.is_distributed(loader)
+        share = (self.trainer.global_rank, self.trainer.world_size) if is_shared else (0, 1)
+        with isolate_rng():
+            return samplers.each_row_once(loader, *share)
 
 
-def training_pass(trainer: L.Trainer) -> Iterable[Any]:
+def training_pass(trainer: L.Trainer) -> Pass:
     """A stream may never end, so it is read only as far as training will read it."""
-    loader = _single(trainer.train_dataloader)
-    limits = []
-    if _is_stream(loader):
-        if isinstance(trainer.limit_train_batches, int):
-            limits.append(trainer.limit_train_batches)
-        if trainer.max_steps > 0 and not hasattr(loader, "one_pass"):
-            limits.append(trainer.max_steps * trainer.accumulate_grad_batches)
-    yield from islice(_one_pass(loader, trainer), min(limits, default=None))
+    loader = trainer.train_dataloader
+    steps = trainer.max_steps * trainer.accumulate_grad_batches
+    limit = _stream_limit(loader, trainer.limit_train_batches, steps)
+    return Pass(trainer, RunningStage.TRAINING, loader, limit)
 
 
-def validation_pass(trainer: L.Trainer) -> Iterable[Any]:
-    """A stream is read only as far as validation reads it."""
-    loader = validation_loader(trainer)
-    is_limited = _is_stream(loader) and isinstance(trainer.limit_val_batches, int)
-    yield from islice(_one_pass(loader, trainer), (is_limited and int(trainer.limit_val_batches)) or None)
-
-
-def validation_loader(trainer: L.Trainer) -> Any:
+def validation_pass(trainer: L.Trainer) -> Pass:
     require_validation(trainer)
-    loader = trainer.val_dataloaders
-    return _single(_validation_source(trainer).dataloader() if loader is None else loader)
+    loader = _only(validation_loaders(trainer))
+    # Lightning shares out only the loaders that it has opened.
+    is_shared = trainer.val_dataloaders is None and samplers.is_distributed(_only(trainer.train_dataloader))
+    limit = _stream_limit(loader, trainer.limit_val_batches)
+    return Pass(trainer, RunningStage.VALIDATING, loader, limit, is_shared=is_shared)
 
 
-def evaluation_passes(trainer: L.Trainer) -> list[Iterable[Any]]:
+def evaluation_passes(trainer: L.Trainer) -> list[Pass]:
     """For each loader of `validate` or `test`, as far as Lightning has read it."""
-    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    stage = RunningStage.TESTING if trainer.testing else RunningStage.VALIDATING
+    loaders = CombinedLoader(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
     counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-    limits = [None if math.isinf(count) else int(count) for count in counts]
-    pairs = zip(CombinedLoader(loaders).flattened, limits, strict=True)
-    return [islice(_one_pass(_single(loader), trainer), limit) for loader, limit in pairs]
+    passes = []
+    for number, (loader, count) in enumerate(zip(loaders.flattened, counts, strict=True)):
+        limit = None if math.isinf(count) or count == sized_len(loader) else int(count)
+        passes.append(Pass(trainer, stage, loader, limit, number if len(counts) > 1 else None))
+    return passes
 
 
-def has_validation(trainer: L.Trainer) -> bool:
-    return trainer.val_dataloaders is not None or _validation_source(trainer).is_defined()
+def validation_loaders(trainer: L.Trainer) -> list[Any]:
+    loaders = trainer.val_dataloaders
+    if loaders is None and _validation_source(trainer).is_defined():
+        with _during(trainer, RunningStage.VALIDATING):
+            loaders = _validation_source(trainer).dataloader()
+    if loaders is None:
+        return []
+    return (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
 
 
 def require_validation(trainer: L.Trainer) -> None:
-    if not has_validation(trainer):
+    if trainer.val_dataloaders is None and not _validation_source(trainer).is_defined():
         raise DerandError("This needs rows that were not trained on. Pass a validation loader to fit().")
 
 
@@ -70,60 +115,46 @@ def _validation_source(trainer: L.Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop._data_source
 
 
-def _is_stream(loader: Any) -> bool:
-    return isinstance(getattr(loader, "dataset", None), IterableDataset) or not isinstance(loader, Sized)
-
-
-def _single(loader: Any) -> Any:
-    if isinstance(loader, list | tuple) and len(loader) == 1:
-        (loader,) = loader
-    if isinstance(loader, list | tuple | Mapping):
-        raise DerandError("Rates are counted on one loader's rows. Join the datasets in one DataLoader.")
+def _only(loaders: Any) -> Any:
+    loader, *others = CombinedLoader(loaders).flattened
+    if others:
+        raise DerandError(
+            "Rates are counted on one loader's rows, so a CombinedLoader, list or dict may hold only one. "
+            "Join their datasets in one DataLoader with ConcatDataset, and set their shares with a sampler."
+        )
     if isinstance(loader, Iterator):
         raise DerandError("The rows are read more than once, but an iterator is used up. Pass a DataLoader.")
     return loader
 
 
-def _one_pass(loader: Any, trainer: L.Trainer) -> Iterable[Any]:
-    """This process's rows in a fixed order, with none dropped or repeated to even out batches or classes."""
-    if hasattr(loader, "one_pass"):
-        return loader.one_pass()
-    if not isinstance(loader, DataLoader):
-        return loader
-    # A copy, since a loader with persistent workers has one iterator, which training is using.
-    copy = object.__new__(type(loader))
-    vars(copy).update(vars(loader), persistent_workers=False, _iterator=None)
-    rows = _row_numbers(loader, trainer)
-    if rows is None and not isinstance(loader.dataset, IterableDataset):
-        return copy
-    return DataLoader(
-        loader.dataset,
-        batch_size=loader.batch_size,
-        sampler=rows,
-        collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-
-
-def _row_numbers(loader: Any, trainer: L.Trainer) -> Sequence[int] | None:
-    """None where only the user's own sampler knows them."""
-    if loader.batch_size is None and loader.batch_sampler is not None:
+def _stream_limit(loaders: Any, *limits: float) -> int | None:
+    """The least of the `limits` that are numbers of batches, if the loader may have no end."""
+    loader = _only(loaders)
+    if not has_iterable_dataset(loader) and sized_len(loader) is not None:
         return None
-    sampler = loader.sampler
-    # Without a distributed sampler, the loader holds rows that the user has shared out already.
-    first, stride = (
-        (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
-    )
-    if isinstance(getattr(trainer.train_dataloader, "sampler", None), DistributedSampler) and stride == 1:
-        # A validation loader that Lightning has not opened is shared out as the training loader is.
-        first = trainer.global_rank
-        stride = trainer.world_size
-    if isinstance(sampler, DistributedSampler):  # Lightning wraps most samplers, and has no public way back
-        sampler = getattr(sampler.dataset, "_sampler", sampler)
-    if type(sampler) is SubsetRandomSampler:
-        return sorted(map(int, sampler.indices))[first::stride]
-    if type(sampler) is WeightedRandomSampler:
-        return sampler.weights.nonzero()[first::stride, 0].tolist()
-    return range(len(loader.dataset))[first::stride] if type(sampler) in _OF_ALL_ROWS else None
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+@contextmanager
+def _during(trainer: L.Trainer, stage: RunningStage) -> Iterator[None]:
+    """Hooks and steps ask `trainer.training` whether to augment."""
+    earlier = trainer.state.stage
+    trainer.state.stage = stage
+    try:
+        yield
+    finally:
+        trainer.state.stage = earlier
+
+
+def is_datamodules(trainer: L.Trainer, hook: str) -> bool:
+    """Whether Lightning calls the data module's version of a batch's hook, and not the module's."""
+    datamodule = getattr(trainer, "datamodule", None)
+    return datamodule is not None and is_overridden(hook, datamodule)
+
+
+def _transferred(trainer: L.Trainer, batch: Any, number: int) -> Any:
+    hook = "on_before_batch_transfer"
+    owner = trainer.datamodule if is_datamodules(trainer, hook) else trainer.lightning_module  # type: ignore[attr-defined]
+    if not isinstance(trainer.precision_plugin, HalfPrecision):
+        batch = trainer.precision_plugin.convert_input(batch)
+    return trainer.strategy.batch_to_device(getattr(owner, hook)(batch, number), dataloader_idx=number)

@@ -1,11 +1,12 @@
 """Learns what a batch holds by running the user's own `training_step` as far as its call of the problem.
 
-That works for any layout of batch, and needs nothing declared twice.
+That works for any layout of batch, and needs nothing declared twice. Rows that are not trained on get their
+inputs from their own step, which is run only as far as its call of the network, and so records nothing.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -13,7 +14,9 @@ from typing import Any, NoReturn
 import lightning as L
 import torch
 from lightning.pytorch.plugins import HalfPrecision
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
@@ -27,10 +30,13 @@ from derand_torch.kernels.running import LARGE, weight_count
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, intercept, output_of
 from derand_torch.solvers.rows import Batch
+from derand_torch.training.passes import Pass
+
+_OWN_STEPS = {RunningStage.VALIDATING: "validation_step", RunningStage.TESTING: "test_step"}
 
 
 class _Reached(BaseException):
-    """Ends a training step at its call of the problem. No `except Exception` of the user's can catch it."""
+    """Ends a step at the call that was waited for. No `except Exception` of the user's can catch it."""
 
 
 def find_problem(module: nn.Module) -> Problem:
@@ -58,14 +64,19 @@ class Recorder:
         self.module = module
         self.problem = find_problem(module)
         self.usage = usage
-        self._takes_index = len(inspect.signature(module.training_step).parameters) > 1
 
-    def batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
-        """Of a loader's batches. Training's random numbers are left as they were."""
-        device = self.module.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), _evaluating(self.module):
+    def batches(self, source: Pass, as_served: bool = False) -> Iterator[Batch]:
+        step = _OWN_STEPS.get(source.stage)
+        has_step = step is not None and is_overridden(step, self.module, L.LightningModule)
+        with _evaluating(self.module), closing(source.batches(as_served)) as batches:
             for index, batch in enumerate(batches):
-                yield self.record(index, on_device(self.trainer, batch))
+                own = self._inputs_in(step, (_copy(batch), index, source.number)) if has_step else None
+                has_step = own is not None
+                columns = _tensors_in(batch) if has_step else []
+                inputs, labels = self.record(index, batch)
+                if own is not None and _are_same_rows(own, inputs, labels.y, columns):
+                    inputs = own.map(lambda x, y=labels.y: x.detach().to(y.device))
+                yield inputs, labels
 
     def record(self, index: int, batch: Any) -> Batch:
         if self.usage is None:
@@ -73,23 +84,39 @@ class Recorder:
         usage = self.usage
         live = self.module.get_submodule(usage.path)
         is_costly = weight_count(live) > LARGE or not all(each.requires_grad for each in live.parameters())
-        # Only what the network is given matters here, so a costly one sees just the first rows.
-        forward = partial(_on_first_rows, live.forward) if is_costly else live.forward
-        with torch.no_grad():
-            with replaced(live, "forward", forward):
-                calls, scores, labels = self._run(index, batch, {usage.path: live})
-            if is_costly and len(calls) > 1:
+        if is_costly:  # only what the network is given matters here, so it sees just the first rows
+            with torch.no_grad(), replaced(live, "forward", partial(_on_first_rows, live.forward)):
+                calls, scores, labels = self._run(index, _copy(batch), {usage.path: live})
+        if not is_costly or len(calls) > 1:
+            with torch.no_grad():
                 calls, scores, labels = self._run(index, batch, {usage.path: live})
         for call in calls:
             if len(calls) == 1 or same_values(call.results[usage.entry][0], scores):
                 return usage.inputs_of(call).map(lambda x: x.detach().to(labels.y.device)), labels
         raise DerandError("The scores of every batch must come from one network. Choose inside forward().")
 
+    def _inputs_in(self, step: Any, arguments: tuple[Any, ...]) -> Inputs | None:
+        """What this step first hands the network, if it gets that far."""
+        assert self.usage is not None
+
+        def stop(*args: Any, **kwargs: Any) -> NoReturn:
+            raise _Reached(Call("", 0, Inputs(args, kwargs), {}))
+
+        try:
+            live = self.module.get_submodule(self.usage.path)
+            with torch.no_grad(), self._aside(), replaced(live, "forward", stop):
+                _call(getattr(self.module, step), arguments)
+        except _Reached as reached:
+            return self.usage.inputs_of(reached.args[0])
+        except Exception:  # it may need what its own loop sets up, and that loop reports any real fault
+            pass
+        return None
+
     def _learn(self, index: int, batch: Any) -> Usage:
         with torch.enable_grad():
-            calls, scores, labels = self._run(index, batch, dict(self.module.named_modules()))
+            calls, scores, labels = self._run(index, _copy(batch), dict(self.module.named_modules()))
         with torch.no_grad():
-            self._run(index, batch, {})  # a module that still holds part of a graph cannot be copied
+            self._run(index, _copy(batch), {})  # a module that holds part of a graph cannot be copied
         network = self.network = Network(self.module, calls, scores, labels.y)
         self.batch_rows = len(labels)
         call = next(call for call in calls if call.path == network.usage.path)
@@ -100,31 +127,50 @@ class Recorder:
     def _run(
         self, index: int, batch: Any, watched: Mapping[str, nn.Module]
     ) -> tuple[list[Call], Tensor, Labels]:
-        with (
-            replaced(self.module, "log", lambda *args, **kwargs: None),
-            _stopping_at(self.problem),
-            _rounding_late(self.trainer, self.module),
-            watching(watched) as calls,
-            torch.compiler.set_stance("force_eager"),
-            self.trainer.precision_plugin.train_step_context(),
-        ):
+        with self._aside(), _stopping_at(self.problem), watching(watched) as calls:
             try:
-                self.module.training_step(*((batch, index) if self._takes_index else (batch,)))
+                _call(self.module.training_step, (batch, index))
             except _Reached as reached:
                 scores, labels = reached.args
                 return calls, scores, labels
         raise DerandError("training_step never called the problem. Return self.problem(self(x), y, group).")
 
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Around a step that is no part of the Trainer's loop."""
+        with (
+            replaced(self.module, "log", lambda *args, **kwargs: None),
+            _rounding_late(self.trainer, self.module),
+            torch.compiler.set_stance("force_eager"),
+            self.trainer.precision_plugin.forward_context(),
+        ):
+            yield
 
-def on_device(trainer: L.Trainer, batch: Any) -> Any:
-    """A batch as `training_step` gets it, but not rounded to half precision."""
-    hooks = getattr(trainer, "datamodule", None)
-    if hooks is None or not is_overridden("on_before_batch_transfer", hooks):
-        hooks = trainer.lightning_module
-    if not isinstance(trainer.precision_plugin, HalfPrecision):
-        batch = trainer.precision_plugin.convert_input(batch)
-    batch = hooks.on_before_batch_transfer(batch, 0)
-    return trainer.strategy.batch_to_device(batch, trainer.lightning_module.device)
+
+def _call(step: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """A step need not take the batch's index, and gets its loader's only if there are several."""
+    given = arguments[:1] + tuple(number for number in arguments[1:] if number is not None)
+    step(*given[: len(inspect.signature(step).parameters)])
+
+
+def _copy(batch: Any) -> Any:
+    """For a step that is not the last to read the batch, and may change it in place."""
+    return apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
+
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    apply_to_collection(batch, Tensor, found.append, allow_frozen=True)
+    return found
+
+
+def _are_same_rows(own: Inputs, inputs: Inputs, y: Tensor, columns: list[Tensor]) -> bool:
+    """Whether another step's `own` inputs can stand for the `inputs` and go with the `y` of `training_step`.
+
+    They can if both make the same call, and `y` is one of the batch's `columns`, so not in another order.
+    """
+    own_form, form = (repr(each.map(lambda x: (len(x), x.ndim))) for each in (own, inputs))
+    return own_form == form and any(same_values(column.to(y.device), y) for column in columns)
 
 
 def _on_first_rows(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -142,13 +188,14 @@ def _on_first_rows(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 @contextmanager
 def _rounding_late(trainer: L.Trainer, module: nn.Module) -> Iterator[None]:
     """Modules in half precision round their own inputs, so that the real ones are recorded."""
+    plugin: Any = trainer.precision_plugin
 
     def rounding(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = trainer.precision_plugin.convert_input((args, kwargs))
+        args, kwargs = HalfPrecision.convert_input(plugin, (args, kwargs))  # a Predictor shadows its own
         return forward(*args, **kwargs)
 
     with ExitStack() as stack:
-        for part in module.modules() if isinstance(trainer.precision_plugin, HalfPrecision) else ():
+        for part in module.modules() if isinstance(plugin, HalfPrecision) else ():
             stack.enter_context(replaced(part, "forward", partial(rounding, part.forward)))
         yield
 

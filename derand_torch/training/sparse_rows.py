@@ -6,16 +6,13 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 _FEWEST_NUMBERS = 2**18  # a smaller batch stays in the cache, where dense products are as quick
 _DENSEST = 0.25
 
-_sparse_forms = WeakTensorKeyDictionary()
 
-
-def remember(x: Tensor) -> None:
-    """Keep a sparse form of `x`, which must not change, for as long as it lives, if that saves time."""
+def attach_sparse_form(x: Tensor) -> None:
+    """Where that saves time, `x` carries a sparse form of itself from now on, and must not change."""
     is_large_table = x.ndim == 2 and _FEWEST_NUMBERS <= x.numel() < 2**31
     if not (is_large_table and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad):
         return
@@ -23,13 +20,13 @@ def remember(x: Tensor) -> None:
     if np.count_nonzero(is_entry) <= _DENSEST * x.numel():
         places = np.flatnonzero(is_entry).astype(np.int32)
         rows = csr_array((x.numpy().take(places), np.divmod(places, x.shape[1])), x.shape)
-        _sparse_forms[x] = rows, rows.T.tocsr()
+        vars(x)["sparse_form"] = rows, rows.T.tocsr()
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`."""
-    if not torch.compiler.is_compiling() and x in _sparse_forms and weight.dtype == x.dtype:
-        return _SparseProduct.apply(*_sparse_forms[x], weight)
+    if not torch.compiler.is_compiling() and hasattr(x, "sparse_form") and weight.dtype == x.dtype:
+        return _SparseProduct.apply(*x.sparse_form, weight)
     return torch.mv(x, weight[0])[:, None] if len(weight) == 1 else x @ weight.T
 
 

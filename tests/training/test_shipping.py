@@ -28,7 +28,7 @@ from training.users import (
 )
 
 import derand_torch as dr
-from derand_torch.training.lagrangian import _check_strategy
+from derand_torch.training.refusals import check_trainer
 
 NEW = people(300, seed=1)
 
@@ -148,11 +148,11 @@ def test_a_compiled_network_trains_and_loads(whole, tmp_path):
 
 def test_strategies_that_cannot_work_are_refused_with_advice_that_can():
     with pytest.raises(dr.DerandError, match=r"notebook use Trainer\(devices=1\)"):
-        _check_strategy(_launching(trainer(strategy="ddp_notebook", devices=2)))
+        check_trainer(_launching(trainer(strategy="ddp_notebook", devices=2)))
     sharding = trainer()
     sharding._accelerator_connector.strategy = FSDPStrategy()  # Lightning builds it only for GPUs
     with pytest.raises(dr.DerandError, match="shards the weights"):
-        _check_strategy(sharding)
+        check_trainer(sharding)
 
 
 def _launching(runner):

@@ -7,6 +7,7 @@ from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from derand_torch.app.run.cache import Entry, checkpointing
 from derand_torch.app.run.setup import Setup
@@ -42,6 +43,8 @@ def fit_module(
     if isinstance(module, Searching):  # it takes one process, and no steps
         settings = dict(_SEARCH_SETTINGS)
         steps = 1
+    if not is_overridden("validation_step", module):  # the run reports on its validation rows itself
+        settings.setdefault("limit_val_batches", 0)
     saver, plugin = checkpointing(entry.running, config["checkpoint_seconds"])
     bar = [ShownSteps(title)] if settings.pop("enable_progress_bar", True) else []
     # The entry comes before the strategies, so that their failure loses no training.

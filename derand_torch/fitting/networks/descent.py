@@ -1,15 +1,20 @@
 """A network's training under a solver: its loss, its snapshots, and the state that resumes it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
 from derand_torch.fitting.history import History, by_constraint
+from derand_torch.fitting.networks import distributed
 from derand_torch.fitting.networks.network import Network
 from derand_torch.fitting.networks.snapshots import Candidates
+from derand_torch.fitting.sampling import MAX_ROWS
+from derand_torch.rates import surrogates
+from derand_torch.rates.cells import ROWS
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Snapshots
 from derand_torch.solvers.column_generation import ColumnGeneration
@@ -29,7 +34,11 @@ _STATE_FORMAT = 1
 
 
 class Descent:
-    """Whoever owns the optimizer descends `loss`, and calls `snapshot` now and then."""
+    """Whoever owns the optimizer descends `loss`, and calls `snapshot` now and then.
+
+    Rates refer to the rows of `data`: in the mixture, in the multipliers and in the loss. Where batches come
+    in other proportions, `correct_for` them, or a group that they favour is favoured twice.
+    """
 
     def __init__(
         self,
@@ -49,22 +58,50 @@ class Descent:
         self.solver = SOLVERS[name](self.compiled, data.rows.labels, step_size)
         self.solver.is_held_out = data.validation_repeats_rows
         self.candidates = Candidates(network, self.solver, data.rows, all_rows, max_snapshots)
+        self._importance: Tensor | None = None  # of a row in each cell: its share of `data` over that served
 
     @property
     def multipliers(self) -> Tensor:
         return by_constraint(self.compiled, self.solver.multipliers)
 
+    def correct_for(self, served: Iterable[Batch] | None) -> None:
+        """From now on batches have the proportions of these, or with None those of `data`."""
+        self._importance = None
+        if served is None:
+            return
+        wanted = self.solver.row_counts[:, ROWS].to(self.solver.device)
+        found = torch.zeros_like(wanted)
+        rows = 0
+        for _, labels in served:
+            found += self.compiled.row_counts(labels)[:, ROWS].to(found.device)
+            if (rows := rows + len(labels)) >= MAX_ROWS:
+                break
+        found = distributed.total(found)
+        importance = (wanted / wanted.sum()) / (found / found.sum())
+        self._importance = torch.where((wanted > 0) & (found > 0), importance, 1.0)
+
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor | None:
         """None without gradients: a validation loss should not move with the multipliers."""
-        return self.solver.loss(scores, labels, own_loss) if torch.is_grad_enabled() else None
+        if not torch.is_grad_enabled():
+            return None
+        if self._importance is None:
+            return self.solver.loss(scores, labels, own_loss)
+        importance = self._importance.index_select(0, self.compiled.cells(labels))
+        weight = importance if labels.weight is None else importance * labels.weight
+        # The solver scales a batch's weights to a mean of one, which in small batches would undo these.
+        size = surrogates.weighted(importance[:, None], labels).mean().float().clamp(min=1e-30)
+        own_loss = None if own_loss is None else own_loss / size
+        return size * self.solver.loss(scores, replace(labels, weight=weight), own_loss)
 
-    def snapshot(self, step: int) -> dict[str, float]:
+    def snapshot(self, step: int, averaged: nn.Module | None = None) -> dict[str, float]:
         """Take the network as it is now, move the multipliers, and return the new point of the history."""
-        terms = self.candidates.take(step)
+        terms = self.candidates.take(step, averaged)
+        self.history.points = [point for point in self.history.points if point["step"] != step]
         return self.history.add(step, self.compiled, terms, self.solver.multipliers)
 
     def state_dict(self) -> dict[str, Any]:
         self.candidates.keep_thawed()
+        self.candidates.network.note_masks()
         snapshots = self.candidates.snapshots
         return {
             "format": _STATE_FORMAT,
@@ -73,6 +110,7 @@ class Descent:
             "held_out": self.solver.is_held_out,
             "solver": self.solver.state_dict(),
             "snapshots": vars(snapshots) | {"networks": dict(snapshots.networks)},
+            "masks": dict(self.candidates.network.masks),
             "history": list(self.history.points),
         }
 
@@ -98,4 +136,5 @@ class Descent:
         if same_problem:
             self.solver.load_state_dict(state["solver"])
         self.candidates.restore(Snapshots(**state["snapshots"]))
+        self.candidates.network.masks = state.get("masks", {}) | self.candidates.network.masks
         self.history.points = list(state["history"])

@@ -1,4 +1,8 @@
-"""What the processes of a distributed run exchange. With one process, each function does nothing."""
+"""What the processes of a distributed run exchange. With one process, each function does nothing.
+
+NCCL reduces only tensors on the process's own GPU. So `total` must be given those, and all else travels as
+objects, which torch puts on the right device itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,14 +34,22 @@ def first(value: Any) -> Any:
     return box[0]
 
 
+def gathered(value: Any) -> list[Any]:
+    """Every process's value."""
+    if not several():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def pooled(rows: Rows) -> Rows:
     """Every process's rows, so that all measure snapshots on the same ones."""
     if not several():
         return rows
     device = rows.labels.y.device
-    shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, [(x.map(_own_copy), labels.map(_own_copy)) for x, labels in rows])
-    is_sample = bool(total(torch.tensor(float(rows.is_sample), device=device)))
+    shares = gathered([(x.map(_own_copy), labels.map(_own_copy)) for x, labels in rows])
+    is_sample = any(gathered(rows.is_sample))
     weighted = any(labels.weight is not None for share in shares for _, labels in share)
 
     def batches() -> Iterator[Batch]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
 from derand_torch.fitting.networks import distributed
@@ -12,7 +12,7 @@ from derand_torch.fitting.networks.network import Network
 from derand_torch.kernels.linear_bank import LinearBank, Zero
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.network_bank import NetworkBank
-from derand_torch.kernels.plain import uncompiled_name
+from derand_torch.kernels.plain import State, plain_state
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver
 from derand_torch.solvers.ensemble import Pool
 from derand_torch.solvers.rows import Batch, Rows, count_members
@@ -53,41 +53,31 @@ class Candidates:
 
     def restore(self, snapshots: Snapshots) -> None:
         """What the snapshots lack was frozen, and so is as the checkpoint's module has it."""
-        states = {
-            step: {uncompiled_name(name): value for name, value in state.items()}
-            for step, state in snapshots.networks.items()
-        }
+        states = {step: plain_state(state) for step, state in snapshots.networks.items()}
         self.network.frozen.difference_update(*states.values())
         latest = self.network.state()
         snapshots.networks = {step: latest | state for step, state in states.items()}
         self.snapshots = snapshots
         self.rescoring = self.network.rescoring(self.rows)
 
-    def take(self, step: int) -> Tensor:
-        """Show the network as it is now to the solver, and return its terms."""
+    def take(self, step: int, averaged: nn.Module | None) -> Tensor:
+        """Show the network as it is now, or its `averaged` weights, to the solver, and return its terms."""
         self.keep_thawed()
-        state = distributed.first(self.network.state())  # batch statistics differ between processes
-        self.network.load(state)
-        solver = self.solver
-        snapshots = self.snapshots
-        scores = self.rescoring.scores()
-        if not scores.isfinite().all():
-            raise DerandError(
-                f"Training diverged: by step {step} the scores are not finite. "
-                "Lower the learning rate, and check that the inputs are finite and scaled."
-            )
-        snapshots.networks[step] = state
-        solver.observe(step, scores, snapshots)
-        if distributed.several():  # unlike hardware may round a score differently
-            solver.load_state_dict(distributed.first(solver.state_dict()))
-            snapshots.offsets, snapshots.terms = distributed.first((snapshots.offsets, snapshots.terms))
-        terms = snapshots.terms[snapshots.source == step][0]
-        fitting = _SNAPSHOT_BYTES // max(1, sum(value.nbytes for value in state.values()))
-        most = self._most or min(_MOST_SNAPSHOTS, max(_FEWEST_SNAPSHOTS, fitting))
-        if len(snapshots.networks) > most:
-            self._drop_unused(most)
-        self._remember(step, scores)
-        return terms
+        if step in self.snapshots.networks:
+            self.snapshots.keep(self.snapshots.networks.keys() - {step})
+        # Batch statistics differ between processes.
+        return self._add(step, distributed.first(self.network.state(averaged)))
+
+    def prune_alike(self) -> None:
+        """Give every snapshot the latest masks, so that whichever ships is as sparse as was asked."""
+        self.keep_thawed()
+        self.network.note_masks()
+        masks = {name: mask for name, mask in self.network.masks.items() if name not in self.network.frozen}
+        states = self.snapshots.networks
+        if any(state[name][~mask].any() for state in states.values() for name, mask in masks.items()):
+            self.snapshots = self.solver.start()
+            for step, state in states.items():
+                self._add(step, state | {name: state[name] * mask for name, mask in masks.items()})
 
     def pool(self, recount_all: bool) -> Pool:
         """Freeze the members, and count their decisions again: on all rows, as they will be made from now on.
@@ -118,6 +108,29 @@ class Candidates:
                 return Pool(members.subset(counted.nonzero()[:, 0]), terms[counted], trained[counted])
         recount(~counted)
         return Pool(members, terms, trained)
+
+    def _add(self, step: int, state: State) -> Tensor:
+        self.network.load(state)
+        solver = self.solver
+        snapshots = self.snapshots
+        scores = self.rescoring.scores()
+        if not scores.isfinite().all():
+            raise DerandError(
+                f"Training diverged: by step {step} the scores are not finite. "
+                "Lower the learning rate, and check that the inputs are finite and scaled."
+            )
+        snapshots.networks[step] = state
+        solver.observe(step, scores, snapshots)
+        if distributed.several():  # unlike hardware may round a score differently
+            solver.load_state_dict(distributed.first(solver.state_dict()))
+            snapshots.offsets, snapshots.terms = distributed.first((snapshots.offsets, snapshots.terms))
+        terms = snapshots.terms[snapshots.source == step][0]
+        fitting = _SNAPSHOT_BYTES // max(1, sum(value.nbytes for value in state.values()))
+        most = self._most or min(_MOST_SNAPSHOTS, max(_FEWEST_SNAPSHOTS, fitting))
+        if len(snapshots.networks) > most:
+            self._drop_unused(most)
+        self._remember(step, scores)
+        return terms
 
     def _drop_unused(self, most: int) -> None:
         """Keep what the best mixture needs and the latest of the rest, with room for more to come."""
