@@ -10,6 +10,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.kernels.clusters import Key
+from derand_torch.kernels.curves import margins_of, probabilities_at
 from derand_torch.kernels.devices import exact_device, has_float64
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.heads import Heads
@@ -77,6 +78,18 @@ class Deterministic(SavedModule):
     def explain(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Explanation:
         return self.explanation(Inputs(args, kwargs), key)
 
+    def predict_score(self, *args: Any, key: Tensor | None = None, **kwargs: Any) -> Tensor:
+        """The estimated probability that each row's label is 1, or with more than two classes that of each.
+
+        It has no say in the decision, so a row may be accepted with a lower score than another that is not.
+        """
+        probabilities = self.label_probabilities(Inputs(args, kwargs))
+        return probabilities[:, 1] if probabilities.shape[1] == 2 else probabilities
+
+    def label_probabilities(self, inputs: Inputs) -> Tensor:
+        """`[rows, classes]`."""
+        return _beside(inputs, torch.cat(self._in_blocks(type(self)._label_probabilities, inputs, None)))
+
     def decisions(self, inputs: Inputs, key: Tensor | None) -> Tensor:
         return _beside(inputs, torch.cat(self._in_blocks(type(self)._decide_block, inputs, key)))
 
@@ -109,6 +122,16 @@ class Deterministic(SavedModule):
         mean = self.members.mass(votes, self.weights) / RANGE
         probability = mean.gather(1, decision[:, None]) if output.kind == "multiclass" else mean
         return Explanation(decision, *self.trace(batch, votes, decision), probability.squeeze(1))
+
+    def _label_probabilities(self, inputs: Inputs, key: Tensor | None) -> Tensor:
+        if isinstance(bank := self.members.bank, Heads):
+            return bank.scorer.label_probabilities(inputs.features())
+        if "calibration" not in self.origin:
+            raise DerandError(
+                "This model was saved without the calibration that a classifier's score needs. Train it "
+                "again with `derand train`, or with dr.Derandomize on labelled rows and a problem."
+            )
+        return probabilities_at(self.origin["calibration"], margins_of(self.members, self.weights, inputs))
 
     def _in_blocks(
         self, fn: Callable[[Any, Inputs, Tensor | None], Any], inputs: Inputs, key: Tensor | None

@@ -184,9 +184,10 @@ def own_scores(members: Members, x: Tensor, member: Tensor) -> Tensor:
     return members.bank(batch, members.source[member]) + members.offsets[member]
 
 
-def mean_scores(members: Members, x: Tensor, weights: Tensor) -> Tensor:
+def mean_scores(members: Members, x: Tensor | Inputs, weights: Tensor) -> Tensor:
     """`[rows, width]`: the members' scores, weighted by `weights` `[members]` or `[rows, members]`."""
-    scores = members.bank(members.project(Inputs((x,)))).index_select(1, members.source) + members.offsets
+    inputs = x if isinstance(x, Inputs) else Inputs((x,))
+    scores = members.bank(members.project(inputs)).index_select(1, members.source) + members.offsets
     shares = weights.double() / weights.sum(-1, keepdim=True)
     first, *rest = (scores * shares[..., None]).unbind(1)  # a fixed order gives the same bits in any batch
     return sum(rest, first)

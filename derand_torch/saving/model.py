@@ -12,7 +12,6 @@ from derand_torch.distillation.one_cut import OneCut, not_one_cut
 from derand_torch.encoding.intake import one_column
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
-from derand_torch.fitting.calibration import label_probabilities
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.inputs import Inputs
@@ -178,10 +177,10 @@ class Model(nn.Module):
                 f"A score is the probability of the positive label, and a {kind} model has no such label. "
                 "Leave the score out, or train with dataset.positive=LABEL."
             )
-        return label_probabilities(self.module, x)[:, 1].round(_SCORE_DECIMALS)
+        return self.module.label_probabilities(Inputs((x,)))[:, 1].numpy().round(_SCORE_DECIMALS)
 
     def _probabilities(self, frame: Any) -> np.ndarray:
-        return label_probabilities(self.module, self.encode(frame)[0])
+        return self.module.label_probabilities(Inputs((self.encode(frame)[0],))).numpy()
 
     def _labels(self) -> np.ndarray:
         output = self.module.members.output
