@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
@@ -12,7 +13,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants, measure
 from derand_torch.solvers.cuts import Cuts
-from derand_torch.solvers.mixing import mix
+from derand_torch.solvers.mixing import mix, without_units
 from derand_torch.solvers.program import Mixture
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
@@ -21,6 +22,7 @@ _PLAIN_SHARE = 0.2  # of the usual loss, since the expected cost has no gradient
 _SHIFTS = 16  # steps of the multipliers on one snapshot's scores
 _KEPT_SHIFTS = 3
 _FIRST_STRIDE = 0.5
+_FINE_CUTS = 2**14
 
 
 def rounds(compiled: CompiledProblem) -> int:
@@ -43,6 +45,10 @@ class ColumnGeneration(Solver):
         self._cpu_labels = labels.map(Tensor.cpu)
         self._cell = compiled.cells(labels).cpu()
         self._weighs_classes = _weighs_classes(compiled, self.row_counts)
+        # Rates of two labels and nothing else are best served by a threshold on the label's probability.
+        sees_only_labels = compiled.output.is_one_label and compiled.cells.count == 2
+        self._needs_only_a_cut = sees_only_labels and len(compiled.limits) > 0
+        self._descends_plain_loss = self._needs_only_a_cut and self._is_one_sided()
         # About the multiplier at which a constraint on the smallest class doubles that class's weight.
         rows = self.row_counts[:, ROWS]
         self._least_weights = rows[rows > 0].min() / rows.sum()
@@ -57,9 +63,11 @@ class ColumnGeneration(Solver):
         return snapshots
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
+        output = self.compiled.output
+        if self._descends_plain_loss:
+            return surrogates.plain(output, scores, labels) if own_loss is None else own_loss
         table = self._costs if own_loss is None else self._limit_costs
         costs = surrogates.weighted(table.index_select(0, self.compiled.cells(labels)), labels)
-        output = self.compiled.output
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
         elif output.classes > 2 and len(self.compiled.limits) and not self._weighs_classes:
@@ -86,10 +94,11 @@ class ColumnGeneration(Solver):
             self._cut_two_logits(step, scores.cpu(), snapshots)
         elif self._weighs_classes:
             self._shift_classes(step, scores, snapshots)
+        if self._needs_only_a_cut:
+            self._cut_within_limits(step, scores.cpu(), snapshots)
         if len(self.multipliers) > 1:
-            mixture = mix(
-                snapshots.terms, compiled.goal, compiled.limits, penalty=PENALTY * compiled.goal_size
-            )
+            terms = without_units(compiled, snapshots.terms)
+            mixture = mix(terms, compiled.goal, compiled.limits, penalty=PENALTY * compiled.goal_size)
             if self._is_stalled(mixture, snapshots.source == step):
                 self.multipliers[len(compiled.goal) :] = 0  # the way back to the duals passes new members
             else:
@@ -104,6 +113,25 @@ class ColumnGeneration(Solver):
         edge, _ = cuts.cheapest(costs.diff()[:, 0])
         offsets = torch.stack([torch.zeros_like(edge), -edge])[None]
         snapshots.add(step, offsets, measure(compiled, scores, offsets, self._cpu_labels))
+
+    def _cut_within_limits(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
+        """Offer the network with the best threshold that meets the limits, or comes closest."""
+        compiled = self.compiled
+        width = scores.shape[1]
+        margin = scores if width == 1 else scores.diff()
+        cuts = Cuts(margin[:, 0], self._cell, 2, self._cpu_labels.weight, _FINE_CUTS)
+        rows = self.row_counts[:, ROWS].expand_as(cuts.accepted)
+        events = [rows - cuts.accepted, cuts.accepted][-width:]
+        terms = compiled.terms(torch.stack([*events, rows], dim=-1))
+        excess = compiled.violation(terms).clamp(min=0)
+        best = torch.where(excess == excess.min(), compiled.loss(terms), torch.inf).argmin()
+        snapshots.add(step, pad(-cuts.edges[best].view(1, 1), (width - 1, 0)), terms[best][None])
+
+    def _is_one_sided(self) -> bool:
+        """Whether a constant is best for the objective, as for recall, whose costs then teach no ranking."""
+        costs = price(self.compiled, self.multipliers, self.row_counts)
+        of_accepting = costs if costs.shape[1] == 1 else costs.diff()
+        return bool(of_accepting.prod() >= 0)
 
     def _shift_classes(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         """Offer the network with offsets too, as a binary one is offered with its best threshold.

@@ -10,8 +10,10 @@ _MOST_COUNTS = 2**22
 class Cuts:
     """`edges[k]` is a threshold, and `accepted[k, cell]` counts the rows that score above it."""
 
-    def __init__(self, scores: Tensor, cell: Tensor, cells: int, weight: Tensor | None) -> None:
-        most = max(8, min(_MOST_CUTS, _MOST_COUNTS // cells))
+    def __init__(
+        self, scores: Tensor, cell: Tensor, cells: int, weight: Tensor | None, most: int = _MOST_CUTS
+    ) -> None:
+        most = max(8, min(most, _MOST_COUNTS // cells))
         scores = scores.double().contiguous()
         marks = torch.cat(
             [scores[:: -(-len(scores) // most)], *(end[None] for end in scores.aminmax())]

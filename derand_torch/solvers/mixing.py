@@ -10,6 +10,7 @@ from derand_torch.rates.linear_forms import LinearForms
 from derand_torch.solvers.program import TOLERANCE, Mixture, Program
 
 _MARGIN = 1e-6  # asked of every inequality if it can be had, so that solver tolerance leaves none exceeded
+_WIDEST_RANGE = 1e6  # from one up to the largest number in a program
 
 
 def mix(terms: Tensor, goal: LinearForms, limits: LinearForms, **settings: Any) -> Mixture:
@@ -39,4 +40,15 @@ def shrink(terms: Tensor, goal: LinearForms, limits: LinearForms, owner: Tensor)
 
 
 def best_mixture(compiled: CompiledProblem, terms: Tensor) -> Tensor:
-    return shrink(terms, compiled.goal, compiled.limits, compiled.owner)
+    return shrink(without_units(compiled, terms), compiled.goal, compiled.limits, compiled.owner)
+
+
+def without_units(compiled: CompiledProblem, terms: Tensor) -> Tensor:
+    """Squared errors as multiples of the best member's, since the program's tolerances suit sizes near one.
+
+    Every form is scaled alike, which changes neither the weights nor the multipliers.
+    """
+    if any(rate.definition.name != "squared_error" for rate in compiled.rates):
+        return terms
+    errors = terms[:, : len(compiled.rates)].amax(1)
+    return terms / (max(errors.min().item(), errors.max().item() / _WIDEST_RANGE) or 1.0)
