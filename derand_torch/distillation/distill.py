@@ -19,7 +19,8 @@ from derand_torch.distillation.task import Candidate, Task
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.boosted.heads import probabilities_of
-from derand_torch.fitting.calibration import Curve, rising_curve
+from derand_torch.fitting.calibration import rising_curve
+from derand_torch.kernels.curves import Curve
 from derand_torch.kernels.heads import WHOLE, Heads, LinearLogits
 from derand_torch.kernels.linear_bank import LinearBank
 from derand_torch.kernels.members import Members

@@ -11,7 +11,7 @@ from torch import Tensor
 from derand_torch.distillation.plain_trees import leaves_of, packed, unpacked
 from derand_torch.errors import DerandError
 from derand_torch.fitting.boosted.trees import Node, compile_forest, words_of
-from derand_torch.fitting.calibration import Curve
+from derand_torch.kernels.curves import Curve
 from derand_torch.kernels.deterministic import Deterministic, Vote, whole_weights
 from derand_torch.kernels.forest import Columns
 from derand_torch.kernels.linear_bank import Bank

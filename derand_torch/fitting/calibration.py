@@ -7,7 +7,6 @@ labels of some rows, makes them probabilities. It is kept in `origin`, and has n
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from derand_torch.kernels.curves import Curve, margins_of
