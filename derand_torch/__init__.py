@@ -33,6 +33,7 @@ _EXPORTS = {
     "distillation.distill": ["Distill"],
     "estimators.classifier": ["Classifier"],
     "estimators.certifying": ["certify"],
+    "estimators.logged": ["certify_decisions"],
     "estimators.wrappers": ["from_fairlearn", "from_probabilities", "from_scorer"],
     "saving.save_load": ["load", "save"],
     "training.derandomize": ["Derandomize"],

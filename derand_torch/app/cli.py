@@ -22,7 +22,7 @@ FLAGGED = 3  # the exit status under fail_on; 1 and 2 are mistakes in the files 
 COMMANDS = {
     "train": "train, derandomize and track a model; takes Hydra overrides",
     "predict": "decide on the rows of a file",
-    "audit": "certify a model on labelled rows, and search for subgroups that it treats badly",
+    "audit": "certify a model or logged decisions, and search for subgroups that are treated badly",
     "export": "write a model as an ONNX or torch.export graph",
     "compare": "tabulate and plot tracked runs",
     "ui": "open the MLflow dashboard",
@@ -99,7 +99,7 @@ def _dispatch(argv: list[str]) -> int | None:
     if name == "train":  # Hydra reads these arguments
         return command.run(argv[1:])
     command.add_arguments(parsers[name])
-    return command.run(parser.parse_args(argv))
+    return command.run(parsers[name].parse_intermixed_args(argv[1:]))
 
 
 def _show_ours(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:

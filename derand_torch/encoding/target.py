@@ -179,7 +179,8 @@ def _positives(name: str, labels: list[str], positive: object) -> set[str]:
         if sorted(truths) == [0, 1] or spell_yes_and_no(folded):
             return {folded[truths.index(1)]}
         raise DerandError(
-            f"Target {name!r} has the labels {_listed(labels)}. Name the positive one: dataset.positive=..."
+            f"Target {name!r} has the labels {_listed(labels)}. Name the positive one: dataset.positive=... "
+            "(--positive for audit)."
         )
     if isinstance(positive, list | tuple):
         return {label for each in positive for label in _positives(name, labels, str(each))}
@@ -191,7 +192,7 @@ def _positives(name: str, labels: list[str], positive: object) -> set[str]:
     if len(alike) == 1 or (alike and spell_yes_and_no(folded)):
         return alike
     raise DerandError(
-        f"dataset.positive={positive!r} does not occur in {name!r}. {nearest(positive, labels)}"
+        f"The positive label {positive!r} does not occur in {name!r}. {nearest(positive, labels)}"
     )
 
 

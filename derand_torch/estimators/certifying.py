@@ -21,7 +21,7 @@ from derand_torch.guarantees.provenance import digest_of, reused_rows
 from derand_torch.guarantees.statement import Statement
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.labels import Labels
+from derand_torch.rates.labels import TIMES, Labels
 from derand_torch.rates.problem import Problem, is_regression, named_columns
 from derand_torch.saving.model import Model
 
@@ -99,6 +99,7 @@ class Audit:
         sources: labelling.Sources,
         sample_weight: Any,
         levels_of: LevelsOf = exact_levels,
+        times: Tensor | None = None,
     ) -> "Audit":
         output = decided.output
         if is_regression(problem) != (output.kind == "regression"):
@@ -108,7 +109,8 @@ class Audit:
             )
         rows = len(decided.decisions)
         schema, labels = labelling.labelled(decided.schema, problem, rows, y, sources, levels_of)
-        labels = labelling.weighted(replace(labels, key=decided.key), sample_weight)
+        attributes = labels.attributes | ({} if times is None else {TIMES: times})
+        labels = labelling.weighted(replace(labels, attributes=attributes, key=decided.key), sample_weight)
 
         # One target out of range shows that no part of the rows has a bound on its errors.
         output = replace(output, bounded=output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all()))

@@ -24,15 +24,17 @@ class Moments:
     most: float
 
     @staticmethod
-    def of(totals: np.ndarray, weights: np.ndarray) -> "Moments":
+    def of(totals: np.ndarray, weights: np.ndarray, times: np.ndarray | int = 1) -> "Moments":
+        """Each unit occurs `times`."""
         if not (counted := weights > 0).any():
             return Moments.of_rows(0, 0)
         scale = weights.max()
+        times = np.broadcast_to(times, weights.shape)[counted]
         totals = totals[counted] / scale
         weights = weights[counted] / scale
         values = totals / weights
-        squares = (weights @ weights, weights @ totals, totals @ totals)
-        return Moments(weights.sum(), totals.sum(), squares, values.min(), values.max())
+        squares = (times @ weights**2, times @ (weights * totals), times @ totals**2)
+        return Moments(times @ weights, times @ totals, squares, values.min(), values.max())
 
     @staticmethod
     def of_rows(hits: float, rows: float) -> "Moments":

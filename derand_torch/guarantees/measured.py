@@ -1,6 +1,8 @@
 """One model's decisions on some rows, and the bounds that they put on any formula of its rates."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ class Measured:
     """Everything that a certificate is made from. A rate that needs labels counts the rows that have one.
 
     Attributes:
+        counting: The problem as it is counted, with each rate that needs labels kept to labelled rows.
         means: What bounds each rate.
         sizes: `[rates]`, how many independent rows of equal weight each rate's rows are worth.
         bounded: Whether a row's loss has a bound. A cost has; a squared error is taken to be at most 1
@@ -33,7 +36,7 @@ class Measured:
         labels = labels.map(Tensor.cpu)
         self.compiled = compiled
         self.labels = labels
-        self.rows = len(labels)
+        self.rows = labels.count()
         has_label = labels.attributes.get(HAS_LABEL)
         self.labelled_rows = self.rows if has_label is None else labels.count(has_label)
         in_range = compiled.output.bounded and bool(((labels.y >= 0) & (labels.y <= 1)).all())
@@ -41,8 +44,9 @@ class Measured:
         self.is_weighted = labels.weight is not None and len(labels.weight[labels.weight > 0].unique()) > 1
         self.has_repeats = labels.key is not None and len(labels.key.unique()) < len(labels)
 
-        counting = compiled if has_label is None else _where_labelled(compiled)
-        self.table = count_decisions(decisions, counting, labels)
+        self.counting = counting = compiled if has_label is None else _where_labelled(compiled)
+        mass = labels.times.double() * (1 if labels.weight is None else labels.weight)
+        self.table = count_decisions(decisions, counting, replace(labels, weight=mass))
         self.terms = counting.terms(self.table)
 
         is_plain = labels.weight is None and not self.has_repeats
@@ -53,8 +57,8 @@ class Measured:
         self.means: list[Mean] = []
         sizes = []
         for index, rate in enumerate(compiled.rates):
-            counts = units.of_rate(index) if units and by_unit[index] else totals[index]
-            mean, size = self._mean(rate, *counts)
+            counts, times = units.of_rate(index) if units and by_unit[index] else (totals[index], None)
+            mean, size = self._mean(rate, counts, times)
             self.means.append(mean)
             sizes.append(size)
         self.sizes = torch.tensor(sizes, dtype=torch.float64)
@@ -114,21 +118,27 @@ class Measured:
         own = (self._support.indices[starts[index] : starts[index + 1]] for index in (first, second))
         return bool(np.isin(*own).any())
 
-    def _mean(self, rate: Basic, *counts: float | np.ndarray) -> tuple[Mean, float]:
-        """From a rate's three counts, which are totals of plain rows or an array for the units."""
+    def _mean(self, rate: Basic, counts: Sequence[Any], times: np.ndarray | None) -> tuple[Mean, float]:
+        """From a rate's three counts: totals of plain rows, or arrays for units that occur `times` each."""
+
+        def moments_of(hits: Any, rows: Any) -> Moments:
+            return (
+                Moments.of_rows(round(hits), round(rows)) if times is None else Moments.of(hits, rows, times)
+            )
+
         above, below, perfect = counts
         if rate.definition.binomial:
-            moments = _moments(above, below)
+            moments = moments_of(above, below)
             return Share(moments), moments.size
         if is_loss(rate):
-            moments = _moments(above / rate.largest, below)
+            moments = moments_of(above / rate.largest, below)
             return Loss(moments, self.bounded, rate.largest), moments.size
         beta = float(rate.arguments[0])
         hits = above / (1 + beta**2)
         positives = perfect / (1 + beta**2)
         wholes = [below - hits] if beta == 1 else [below - beta**2 * positives, positives]
-        shares = [Share(_moments(hits, whole)) for whole in wholes]
-        return FScore(beta, shares), _moments(hits, positives).size
+        shares = [Share(moments_of(hits, whole)) for whole in wholes]
+        return FScore(beta, shares), moments_of(hits, positives).size
 
 
 def is_rate(compiled: CompiledProblem, forms: LinearForms) -> Tensor:
@@ -162,9 +172,3 @@ def uses_labels(constraint: Constraint) -> bool:
 def _where_labelled(compiled: CompiledProblem) -> CompiledProblem:
     rates = [restricted(rate, {HAS_LABEL: 1}) if needs_labels(rate) else rate for rate in compiled.rates]
     return compiled.rewritten(replace(compiled.linear, rates=rates), compiled.absent)
-
-
-def _moments(hits: float | np.ndarray, rows: float | np.ndarray) -> Moments:
-    if isinstance(rows, np.ndarray):
-        return Moments.of(np.asarray(hits), rows)
-    return Moments.of_rows(round(float(hits)), round(rows))

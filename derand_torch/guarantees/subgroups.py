@@ -34,10 +34,11 @@ class Metric:
 
 @dataclass(frozen=True)
 class Units:
-    """Each row's weight and key, where there are any. Rows that share a key are not independent."""
+    """Each row's weight, its key or how many `times` it occurs. Rows that share a key are not independent."""
 
     weight: np.ndarray | None = None
     key: np.ndarray | None = None
+    times: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,12 @@ def search(
         raise DerandError(f"A subgroup needs at least one row, so the least size cannot be {min_rows}.")
     if not metrics:
         return Search([], 0, 0)
-    weight, unit = _weights_and_units(units or Units(), len(metrics[0].loss))
+    weight, unit, times = _filled(units or Units(), len(metrics[0].loss))
     tests = [
         test
-        for partition in _distinct(_partitions(columns, groups, min_rows), min_rows)
+        for partition in _distinct(_partitions(columns, groups, times, min_rows), times, min_rows)
         for metric in metrics
-        for test in _tests(partition, metric, weight, unit, min_rows)
+        for test in _tests(partition, metric, weight, unit, times, min_rows)
     ]
     if not tests:
         return Search([], 0, 0)
@@ -121,21 +122,32 @@ def search(
     return Search(findings, len({test.subgroup for test in tests}), len(tests))
 
 
-def _weights_and_units(units: Units, rows: int) -> tuple[np.ndarray, np.ndarray]:
+def _filled(units: Units, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every row's weight, unit and times."""
     weight = np.ones(rows) if units.weight is None else units.weight / units.weight.max()
-    return weight, np.arange(rows) if units.key is None else np.unique(units.key, return_inverse=True)[1]
+    unit = np.arange(rows) if units.key is None else np.unique(units.key, return_inverse=True)[1]
+    return weight, unit, np.ones(rows) if units.times is None else units.times
 
 
 def _tests(
-    partition: Partition, metric: Metric, weight: np.ndarray, unit: np.ndarray, min_rows: int
+    partition: Partition,
+    metric: Metric,
+    weight: np.ndarray,
+    unit: np.ndarray,
+    times: np.ndarray,
+    min_rows: int,
 ) -> Iterator[_Test]:
     counted = metric.counted & (weight > 0)
     codes = partition.codes[counted] + 1
     weight = weight[counted]
-    loss = weight * metric.loss[counted]
+    times = times[counted]
+    mass = weight * times
     parts = len(partition.names) + 1
-    totals, masses, sizes = (np.bincount(codes, each, parts) for each in (loss, weight, None))
-    by_unit = sparse.csr_array((weight, (codes, unit[counted])), (parts, len(unit)))
+    totals, masses, sizes = (
+        np.bincount(codes, each, parts) for each in (mass * metric.loss[counted], mass, times)
+    )
+    # Only its squares are used, and a row that occurs n times adds n of those.
+    by_unit = sparse.csr_array((weight * np.sqrt(times), (codes, unit[counted])), (parts, len(unit)))
     whole = by_unit.sum(0)
     squares = by_unit.power(2).sum(1)
     rest_squares = whole @ whole - 2 * (by_unit @ whole) + squares
@@ -143,7 +155,7 @@ def _tests(
     rest_totals = totals.sum() - totals
     rest_masses = masses.sum() - masses
     for part, name in enumerate(partition.names, 1):
-        if min_rows <= sizes[part] <= len(loss) - min_rows:
+        if min_rows <= sizes[part] <= sizes.sum() - min_rows:
             inside = _effective(totals[part], masses[part], squares[part])
             rest = _effective(rest_totals[part], rest_masses[part], rest_squares[part])
             yield _Test(name, metric.name, partition.prior, int(sizes[part]), inside, rest)
@@ -187,9 +199,11 @@ def difference_p_values(first: np.ndarray, second: np.ndarray, tolerance: float,
     return p_values.clip(max=1)
 
 
-def _partitions(columns: Sequence[Partition], groups: Partition | None, min_rows: int) -> Iterator[Partition]:
+def _partitions(
+    columns: Sequence[Partition], groups: Partition | None, times: np.ndarray, min_rows: int
+) -> Iterator[Partition]:
     """Simplest first, so that a set of rows with several descriptions gets the shortest."""
-    columns = [_only(column, _sizes(column) >= min_rows) for column in columns]
+    columns = [_only(column, _sizes(column, times) >= min_rows) for column in columns]
     yield from columns
     if groups is None:
         return
@@ -204,7 +218,7 @@ def _partitions(columns: Sequence[Partition], groups: Partition | None, min_rows
         yield Partition(codes - (not both.all()), names, column.prior * groups.prior)
 
 
-def _distinct(partitions: Iterator[Partition], min_rows: int) -> Iterator[Partition]:
+def _distinct(partitions: Iterator[Partition], times: np.ndarray, min_rows: int) -> Iterator[Partition]:
     """Drops the subgroups that hold the same rows as an earlier one, since each test raises the bar."""
     seen: set[float] = set()
     marks = None
@@ -214,11 +228,11 @@ def _distinct(partitions: Iterator[Partition], min_rows: int) -> Iterator[Partit
         sums = np.bincount(partition.codes + 1, marks, len(partition.names) + 1)[1:]
         new = np.array([each not in seen for each in sums.tolist()], bool)
         seen.update(sums.tolist())
-        yield _only(partition, new & (_sizes(partition) >= min_rows))
+        yield _only(partition, new & (_sizes(partition, times) >= min_rows))
 
 
-def _sizes(partition: Partition) -> np.ndarray:
-    return np.bincount(partition.codes + 1, minlength=len(partition.names) + 1)[1:]
+def _sizes(partition: Partition, times: np.ndarray) -> np.ndarray:
+    return np.bincount(partition.codes + 1, times, len(partition.names) + 1)[1:]
 
 
 def _only(partition: Partition, kept: np.ndarray) -> Partition:

@@ -14,17 +14,18 @@ _NUMBERS = 2**22  # events held at once
 
 
 class UnitCounts(NamedTuple):
-    """As `Counts`, but each is `[units, rates]`."""
+    """As `Counts`, but each is `[units, rates]`; and how many `times` each unit occurs."""
 
     above: sparse.csc_array
     below: sparse.csc_array
     perfect: sparse.csc_array
+    times: np.ndarray
 
-    def of_rate(self, index: int) -> list[np.ndarray]:
-        """The three counts of the units that have any."""
-        columns = [part[:, [index]] for part in self]
+    def of_rate(self, index: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The three counts of the units that have any, and their `times`."""
+        columns = [part[:, [index]] for part in (self.above, self.below, self.perfect)]
         units = np.union1d(columns[1].indices, columns[2].indices)
-        return [column.toarray()[units, 0] for column in columns]
+        return [column.toarray()[units, 0] for column in columns], self.times[units]
 
 
 def unit_counts(
@@ -32,16 +33,23 @@ def unit_counts(
 ) -> UnitCounts:
     """Only the `wanted` rates are counted. A row's squared error is capped at 1."""
     matrix = sparse.diags_array(np.tile(wanted, 3).astype(float)) @ _matrix(compiled)
+    counts = (unit_tables(compiled, decisions, labels) @ matrix.T).tocsc()
+    count = len(compiled.rates)
+    above, below, perfect = (counts[:, part * count : (part + 1) * count] for part in range(3))
+    times = labels.times.numpy() if labels.key is None else np.ones(counts.shape[0])
+    return UnitCounts(above, below, perfect, times)
+
+
+def unit_tables(compiled: CompiledProblem, decisions: Tensor, labels: Labels) -> sparse.csr_array:
+    """Each unit's own flat table, with its rows' weights."""
     parts = []
     for rows in _blocks(compiled, labels):
         events = events_of(compiled.output, compiled.edges, decisions[rows, None], labels.y[rows])
-        parts.append(_tables(compiled, labels[rows], events[:, 0].clamp(max=1).numpy()) @ matrix.T)
+        parts.append(_tables(compiled, labels[rows], events[:, 0].clamp(max=1).numpy()))
     row = np.arange(len(labels))
     unit = row if labels.key is None else labels.key.unique(return_inverse=True)[1].numpy()
     weight = np.ones(len(labels)) if labels.weight is None else labels.weight.numpy()
-    counts = (sparse.csr_array((weight, (unit, row))) @ sparse.vstack(parts)).tocsc()
-    count = len(compiled.rates)
-    return UnitCounts(*(counts[:, part * count : (part + 1) * count] for part in range(3)))
+    return sparse.csr_array((weight, (unit, row))) @ sparse.vstack(parts)
 
 
 def row_counts(compiled: CompiledProblem, labels: Labels, events: np.ndarray) -> sparse.csr_array:

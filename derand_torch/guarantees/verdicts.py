@@ -99,6 +99,13 @@ def proven_excess(measured: Measured, forms: LinearForms, level: float) -> float
     return measured.largest(forms, level) if has_rows else math.inf
 
 
+def as_limit(constraint: Constraint) -> tuple[Rate, float, int]:
+    """The quantity that it limits, the limit, and the sign: quantity = limit + sign · excess."""
+    right = Sum.of(constraint.right)
+    quantity, limit = (constraint.left - right, 0.0) if right.terms else (constraint.left, right.constant)
+    return quantity, limit, 1 if constraint.relation == "<=" else -1
+
+
 def roughly(count: float) -> int:
     """
     >>> roughly(123_456.7)
@@ -132,9 +139,7 @@ def _check(
     if verdict == "not enough data" and excess and fewest:
         # A bound narrows with the root of the rows, and it must come back to the limit.
         needed = known(measured.rows * ((proven if excess < 0 else least) / excess - 1) ** 2)
-    right = Sum.of(constraint.right)
-    quantity, limit = (constraint.left - right, 0.0) if right.terms else (constraint.left, right.constant)
-    sign = 1 if constraint.relation == "<=" else -1
+    quantity, limit, sign = as_limit(constraint)
     low, high = sorted(limit + sign * end for end in (least, most))
     return Check(
         name=str(constraint),

@@ -215,12 +215,17 @@ class CompiledProblem:
         """The root of the squared excesses' sum. Unlike the violation, it falls whichever limit is eased."""
         return self.limits.squared_excess(self._plain(terms)).sqrt()
 
+    def excess_by_constraint(self, terms: Tensor) -> Tensor:
+        """`[..., constraints]`; NaN for one whose rates have no rows."""
+        peaks, owner = self._peaks(terms)
+        peaks = peaks.nan_to_num(-torch.inf, neginf=-torch.inf)
+        worst = terms.new_full((*terms.shape[:-1], len(self.problem.constraints)), -torch.inf)
+        worst = worst.scatter_reduce(-1, owner.expand_as(peaks), peaks, "amax")
+        return _rounded(torch.where(worst.isinf(), torch.nan, worst))
+
     def figures(self, terms: Tensor) -> Figures:
         rates = self.values(terms)
-        peaks, owner = self._peaks(terms)
-        worst = torch.full((len(self.problem.constraints),), -torch.inf, dtype=torch.float64)
-        worst = worst.scatter_reduce(0, owner, peaks.nan_to_num(-torch.inf, neginf=-torch.inf), "amax")
-        excess = _rounded(torch.where(worst.isinf(), torch.nan, worst))
+        excess = self.excess_by_constraint(terms)
         gaps = rates.take(self.linear.pairs).diff()[:, 0].abs()
         return Figures(
             objective=self.loss(terms).item() * (-1 if self.problem.maximize else 1),

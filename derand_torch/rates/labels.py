@@ -11,8 +11,9 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.kernels.output import Output
 
-# A column that marks the rows whose label is known, where some are not. No user's column has this name.
-HAS_LABEL = "has a label"
+# Columns of our own, under names that no user's column has.
+HAS_LABEL = "has a label"  # marks the rows whose label is known, where some are not
+TIMES = "stands for rows"  # how many equal, independent rows each one is, after a GROUP BY
 _A_WEIGHT = "Give every row a finite weight of 0 or more."
 
 
@@ -55,9 +56,13 @@ class Labels:
             return self.map(lambda tensor: tensor.index_select(0, places))
         return self.map(lambda tensor: tensor[rows])
 
-    def count(self, marked: Tensor) -> int:
-        """How many rows are `marked`."""
-        return int(marked.sum())
+    @property
+    def times(self) -> Tensor:
+        return self.attributes.get(TIMES, torch.ones_like(self.y, dtype=torch.long))
+
+    def count(self, marked: Tensor | slice = slice(None)) -> int:
+        """How many rows those that are `marked` stand for."""
+        return int(self.times[marked].sum())
 
     def __len__(self) -> int:
         return len(self.y)

@@ -22,6 +22,7 @@ from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Explanation
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.members import lead, mean_scores, own_scores
+from derand_torch.saving.profile import profile_of
 
 BASELINE = "(baseline)"  # the mean margin of the training rows
 
@@ -37,8 +38,9 @@ Margin = Callable[[Tensor, Tensor], Tensor]  # of features, as the rows at the g
 
 
 def reference_of(module: Deterministic, schema: Schema, x: Tensor) -> dict[str, Any]:
-    """What the model's `origin` needs of its training rows `x`, for reasons."""
-    return {} if isinstance(module, OneCut) else {"ordinary": ordinary_values(module, schema, x)}
+    """What the model's `origin` needs of its training rows `x`, for reasons and for audits of drift."""
+    ordinary = {} if isinstance(module, OneCut) else {"ordinary": ordinary_values(module, schema, x)}
+    return ordinary | {"profile": profile_of(module, schema, x)}
 
 
 def contribution_table(module: Deterministic, schema: Schema | None, x: Tensor) -> pd.DataFrame:

@@ -227,9 +227,9 @@ def test_other_limits_are_checked_without_labels(audit, model, tmp_path, labels)
     assert [check["value"] for check in checks_in(tmp_path / "audit")] == pytest.approx(
         [spread(accepted, frame), spread(accepted, frame, "=city")]
     )
-    assert "error() cannot be measured" in said
+    assert ("error() cannot be measured" in said) == (labels != "partly in")
     assert "\x1b" not in said
-    assert audit(frame, *flags, "--fail-on", "findings")[0] == 1
+    assert audit(frame, *flags, "--fail-on", "findings")[0] == (labels != "partly in")
 
 
 def test_a_constraint_that_needs_absent_labels_never_holds(audit, tmp_path):

@@ -1,6 +1,6 @@
-"""Turns a saved model and a file into a certificate and the subgroups to search."""
+"""A file's rows beside their decisions: a certificate, periods, and the subgroups to search."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import file_digest
@@ -12,23 +12,15 @@ import pandas as pd
 import torch
 
 from derand_torch.app.audit.periods import Periods, periods_of
-from derand_torch.encoding import labelling
 from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.errors import DerandError
-from derand_torch.estimators.certifying import Audit, needs_labels_throughout
-from derand_torch.estimators.deciding import Decided
+from derand_torch.estimators.certifying import Audit
 from derand_torch.guarantees.certificate import Data
 from derand_torch.guarantees.statement import Statement
 from derand_torch.guarantees.subgroups import Metric, Partition, Units
-from derand_torch.kernels.inputs import Inputs
 from derand_torch.progress import counted, stage
-from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.labels import HAS_LABEL, Labels
-from derand_torch.rates.problem import Problem, is_regression, named_columns
-from derand_torch.saving.chunks import encoded_chunks
-from derand_torch.saving.model import Model
 from derand_torch.tables.dates import parse_dates
-from derand_torch.tables.options import ReadOptions
 from derand_torch.tables.text import column_of, find_columns
 from derand_torch.tables.values import to_levels, to_numbers
 
@@ -39,41 +31,12 @@ _FEW_VALUES = 12
 
 @dataclass(frozen=True)
 class Audited:
-    """A file's raw rows, and their audit."""
+    """A file's raw rows, and their audit. The `unsearched` columns form no subgroups."""
 
     path: Path
     frame: pd.DataFrame
     audit: Audit
-
-    @staticmethod
-    @stage("Reading and deciding the rows")
-    def read(model: Model, path: str, options: ReadOptions, constraints: Sequence[str] = ()) -> "Audited":
-        """`constraints` take the place of those that the model was trained with."""
-        if (schema := model.schema) is None:
-            raise DerandError(
-                "This model was saved without a feature encoding, so it does not know the label's column. "
-                "Audit a model that `derand train` saved, or call dr.certify."
-            )
-        problem = _problem(model, constraints)
-        frames = list(schema.read(path, options, labelled=True))
-        frame = pd.concat(frames)
-        frame.attrs = frames[0].attrs
-
-        y = labelling.labels_in(schema, frame)
-        if y is None and needs_labels_throughout(problem):
-            raise DerandError(
-                f"The table has no column {schema.label_inputs[0]!r}. Add the labels, or check a constraint "
-                "that needs none, such as demographic_parity(0.05)."
-            )
-        names = set(named_columns(problem))
-        if labelling.has_columns(frame, list(map(schema.raw_column, schema.parts_of(GROUP)))):
-            names |= schema.attributes.keys() & {GROUP}  # for the search
-        sources = labelling.sources_in(schema, frame, sorted(names))
-
-        chunks = encoded_chunks(model, path, options, labelled=True)
-        decided = Decided.join([Decided.of_model(model, Inputs((x,)), key) for x, key in chunks])
-        audit = Audit.of(decided, problem, y, sources, schema.weights(frame), to_levels)
-        return Audited(Path(path).expanduser(), frame, audit)
+    unsearched: list[str]
 
     @property
     def schema(self) -> Schema:
@@ -106,7 +69,7 @@ class Audited:
         weight, key = (
             None if each is None else each.numpy() for each in (self.labels.weight, self.labels.key)
         )
-        return Units(weight, key)
+        return Units(weight, key, self.labels.times.numpy())
 
     def metrics(self, by_label: bool) -> list[Metric]:
         """With several heads, those of the first, which `derand predict` writes as the prediction."""
@@ -126,13 +89,12 @@ class Audited:
         return [Metric(name, decided != y, rows & self.has_label) for name, rows in parts.items()]
 
     def columns(self, priors: Mapping[str, float]) -> list[Partition]:
-        """Every column but the label's."""
-        (target,) = find_columns(self.schema.label_inputs[:1], self.frame.columns)
+        times = self.labels.times.numpy()
         weights = dict(zip(find_columns(priors, self.frame.columns), priors.values(), strict=True))
         return [
-            Partition(*_split(column), weights.get(name, 1.0))
+            Partition(*_split(column, times), weights.get(name, 1.0))
             for name, column in self.frame.items()
-            if name != target
+            if name not in self.unsearched
         ]
 
     def groups(self) -> Partition | None:
@@ -145,28 +107,7 @@ class Audited:
         )
 
 
-def _problem(model: Model, constraints: Sequence[str]) -> Problem:
-    output = model.module.members.output
-    head = 0 if output.kind == "binary" and output.width > 1 else None
-    plain = Problem(objective=squared_error() if output.kind == "regression" else error(head=head))
-    trained = model.problem or plain
-    if not constraints:
-        return trained
-    asked = Problem(
-        constraints, objective=trained.objective, maximize=trained.maximize, levels=trained.levels
-    )
-    if not asked.constraints:
-        raise DerandError("--constraint is empty. Write one such as 'gap(tpr()) <= 0.05'.")
-    for constraint in asked.constraints:
-        if any(rate.definition.regression != is_regression(trained) for rate in constraint.excess.leaves()):
-            raise DerandError(
-                f"{constraint} does not fit this model, which is {output.kind}. Use squared_error() and "
-                "share() for a regression, and the other rates for classes."
-            )
-    return asked
-
-
-def _split(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+def _split(column: pd.Series, times: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Each row's value or band, and what to call each. Missing cells are a value of their own."""
     name = _shown(str(column.name))
     values, is_date = _ordered(column)
@@ -176,7 +117,7 @@ def _split(column: pd.Series) -> tuple[np.ndarray, list[str]]:
         names = [f"is {level!r}" for level in levels.categories]
     else:
         present = values[np.isfinite(values)]
-        edges = np.unique(np.quantile(present, np.arange(1, _BANDS) / _BANDS, method="lower"))
+        edges = np.unique(_quantiles(present, times[np.isfinite(values)]))
         edges = np.unique(edges.clip(max=present[present < present.max()].max()))  # the top band has rows
         ends = [str(np.datetime64(int(edge), "D")) if is_date else f"{edge:.10g}" for edge in edges]
         above, upto = ("after", "up to") if is_date else ("above", "at most")
@@ -184,6 +125,13 @@ def _split(column: pd.Series) -> tuple[np.ndarray, list[str]]:
         names = [f"is {upto} {ends[0]}", *middle, f"is {above} {ends[-1]}"]
         codes = np.where(np.isnan(values), -1, np.searchsorted(edges, values))
     return codes % (len(names) + 1), [f"{name} {each}" for each in (*names, "is missing")]
+
+
+def _quantiles(values: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The edges of the bands, as if each value were repeated `times`."""
+    order = values.argsort()
+    ranks = (times.sum() - 1) * np.arange(1, _BANDS) // _BANDS
+    return values[order][np.searchsorted(times[order].cumsum(), ranks, side="right")]
 
 
 def _ordered(column: pd.Series) -> tuple[np.ndarray | None, bool]:

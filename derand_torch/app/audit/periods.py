@@ -57,11 +57,11 @@ class Periods:
             last = f"{'proven':<18}verdict" if isinstance(figures[0], Check) else "interval"
             yield f"  {column:<{width}} {'rows':>9} {'value':>8}  {last}"
             for name, statement, figure in zip(names, self.statements.values(), figures, strict=True):
-                start = f"  {name:<{width}} {statement.certificate.rows:>9,} {_number(figure.value):>8}"
+                start = f"  {name:<{width}} {statement.certificate.rows:>9,} {figure_text(figure.value):>8}"
                 if isinstance(figure, Check):
                     yield f"{start}  {figure.proven_limit:<17} {figure.verdict}"
                 else:
-                    yield f"{start}  {_number(figure.low)} to {_number(figure.high)}"
+                    yield f"{start}  {figure_text(figure.low)} to {figure_text(figure.high)}"
 
 
 def periods_of(column: pd.Series) -> dict[str, np.ndarray]:
@@ -96,5 +96,5 @@ def _days(column: pd.Series) -> np.ndarray | None:
     return None if parse_dates(column, strict=False)[1].any() else parse_dates(column)[0]
 
 
-def _number(value: float | None) -> str:
-    return "–" if value is None else f"{value:.4f}"
+def figure_text(value: float | None, sign: str = "") -> str:
+    return "–" if value is None else f"{value:{sign}.4f}"

@@ -33,8 +33,6 @@ def plot(periods: Periods) -> bytes:
         "bottom": _BOTTOM / height,
         "hspace": 0.3,
     }
-    names = list(periods.statements)
-    ticks = range(0, len(names), -(-len(names) // _MOST_TICKS))
     with style():
         panels = Figure((_WIDTH, height), DPI).subplots(
             len(series), sharex=True, squeeze=False, gridspec_kw=margins
@@ -42,9 +40,14 @@ def plot(periods: Periods) -> bytes:
         legend: dict[str, Artist] = {}
         for axes, figures in zip(panels, series, strict=True):
             legend |= _draw(axes, figures)
-        panels[-1].set_xticks(ticks, [short(names[tick], 12) for tick in ticks], rotation=30, ha="right")
-        panels[-1].set(xlabel=short(periods.column), xlim=(-0.5, len(names) - 0.5))
+        name_periods(panels[-1], list(periods.statements), periods.column)
         return png(panels[0], [(artist, label) for label, artist in legend.items()])
+
+
+def name_periods(axes: Axes, names: list[str], column: str) -> None:
+    ticks = range(0, len(names), -(-len(names) // _MOST_TICKS))
+    axes.set_xticks(ticks, [short(names[tick], 12) for tick in ticks], rotation=30, ha="right")
+    axes.set(xlabel=short(column), xlim=(-0.5, len(names) - 0.5))
 
 
 def _draw(axes: Axes, figures: list[Interval]) -> dict[str, Artist]:

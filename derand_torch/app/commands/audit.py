@@ -1,39 +1,36 @@
-"""`derand audit`: a model's certificate on new rows, over time, and the subgroups that it treats badly."""
+"""`derand audit`: certifies a model or logged decisions, and searches for subgroups that fare badly."""
 
 import argparse
-import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from derand_torch.app.cli import FLAGGED
-from derand_torch.app.commands.reading import add_read_flags, read_options
+from derand_torch.app.commands.reading import add_keep_flag, add_read_flags, kept_columns, read_options
 from derand_torch.errors import DerandError
 from derand_torch.progress import stage
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from derand_torch.app.audit.audited import Audited
-    from derand_torch.app.audit.periods import Periods
-    from derand_torch.guarantees.statement import Statement
+    from derand_torch.app.audit.results import Results
     from derand_torch.guarantees.subgroups import Search
 
-_CERTIFICATE = "certificate.json"
-_FINDINGS = "findings.csv"
-_FILES = (_CERTIFICATE, "rates.csv", _FINDINGS)
-_OF_PERIODS = ("periods.csv", "periods.png")
+_OF_A_LOG = ("target", "groups", "count", "weight", "positive", "accepted")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a saved model's folder, such as run/models/varbin")
-    add("file", metavar="FILE", help="rows that the model was neither trained nor chosen on")
     add(
-        "--out",
-        metavar="DIR",
-        help=f"a folder for {', '.join(_FILES)}; with --by also {' and '.join(_OF_PERIODS)}",
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="a saved model's folder, such as run/models/varbin; leave it out with --decisions",
     )
+    add("file", metavar="FILE", help="rows that the model was neither trained nor chosen on")
+    add("--out", metavar="DIR", help="a folder for certificate.json, and the audit's tables and plots")
     add(
         "--constraint",
         action="append",
@@ -41,7 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="test this limit in place of the trained ones, such as 'gap(tpr()) <= 0.1'; may be repeated",
     )
-    add("--by", metavar="COLUMN", help="also audit the rows of each value of this column, such as a month")
+    add(
+        "--by",
+        metavar="COLUMN",
+        help="also audit each value of this column, such as a month, and measure drift",
+    )
+    add("--against", metavar="OLD", help="the model that MODEL would replace: who flips, and what changes")
+    add_keep_flag(parser, "copy these columns to flips.csv, such as id,branch")
     add("--confidence", type=float, default=0.95, help="of the intervals and of the findings (0.95)")
     add("--tolerance", type=float, default=0.05, help="the difference in error rates that is accepted (0.05)")
     add("--by-label", action="store_true", help="also test the error rate within each true label")
@@ -63,6 +66,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"exit with {FLAGGED} if a constraint fails, if one is not shown to hold, or if a subgroup is "
         "found; may be repeated",
     )
+    add = parser.add_argument_group(
+        "logged decisions", "Audit any system's decisions, with no model."
+    ).add_argument
+    add("--decisions", metavar="COLUMN", help="what was decided: a label, or yes and no, or 1 and 0")
+    add("--target", metavar="COLUMN", help="the true label; it may be blank where it is not known yet")
+    add("--groups", metavar="COLUMNS", help="those whose intersection is the group, such as sex,race")
+    add("--count", metavar="COLUMN", help="how many rows each row stands for, after a GROUP BY")
+    add("--weight", metavar="COLUMN", help="how much each row counts in a rate")
+    add("--positive", metavar="LABEL", action="append", help="the positive label; may be repeated")
+    add(
+        "--accepted",
+        metavar="VALUE",
+        action="append",
+        help="a decision for the positive label; may be repeated",
+    )
     add_read_flags(parser)
 
 
@@ -78,28 +96,80 @@ def _prior(text: str) -> tuple[str, float]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _check_flags(arguments)
     with stage("Loading libraries"):
-        from derand_torch.app.audit.audited import Audited
-        from derand_torch.saving.save_load import load
+        from derand_torch.app.audit import folder
 
     out = Path(arguments.out).expanduser() if arguments.out else None
     if out:
-        _check_folder(out, arguments)
-    model = load(arguments.model)
-    audited = Audited.read(model, arguments.file, read_options(arguments), arguments.constraint)
-    periods = None if arguments.by is None else audited.periods(arguments.by, arguments.confidence)
-    statement = audited.statement(arguments.confidence)
-    found = _search(audited, arguments)
+        asked = {
+            "by": arguments.by,
+            "drift_from": arguments.by and arguments.model,
+            "against": arguments.against,
+        }
+        folder.require_free(out, filter(asked.get, asked), arguments.file)
+    results, kept = _audit(arguments)
     if out:
-        _write(out, statement, found, periods)
-    print(statement, *(periods.lines() if periods else ()), "", *_search_lines(found, arguments), sep="\n")
-    verdicts = {each.verdict for each in (statement, *(periods.statements.values() if periods else ()))}
+        folder.write(out, results.to_json(), results.files(kept))
+    print(*results.lines(), "", *_search_lines(results.search, arguments), sep="\n")
     flagged = {
-        "fails": "fails" in verdicts,
-        "unproven": verdicts != {"holds"},
-        "findings": found and found.findings,
+        "fails": "fails" in results.verdicts,
+        "unproven": results.verdicts != {"holds"},
+        "findings": results.search and results.search.findings,
     }
     return FLAGGED if any(flagged[reason] for reason in arguments.fail_on) else 0
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if arguments.decisions is None:
+        if arguments.model is None:
+            raise DerandError("Name a model and then a file, or a file and its column of --decisions.")
+        for flag in _OF_A_LOG:
+            if getattr(arguments, flag) is not None:
+                raise DerandError(f"--{flag} goes with --decisions. A model knows its own columns.")
+    elif arguments.model is not None or arguments.against:
+        raise DerandError("--decisions audits a file by itself. Leave out the models, or --decisions.")
+    if arguments.keep and not (arguments.against and arguments.out):
+        raise DerandError("--keep is for flips.csv, which takes --against and --out.")
+
+
+def _audit(arguments: argparse.Namespace) -> tuple["Results", "pd.DataFrame"]:
+    """The results, and the columns to `--keep`."""
+    with stage("Loading libraries"):
+        import pandas as pd
+
+        from derand_torch.app.audit import against, reading
+        from derand_torch.app.audit.results import Results
+        from derand_torch.app.audit.stability import stability
+        from derand_torch.saving.chunks import typed_chunks
+        from derand_torch.saving.save_load import load
+        from derand_torch.tables.text import column_names, column_of
+
+    file = arguments.file
+    options = read_options(arguments)
+    confidence = arguments.confidence
+    comparison = None
+    drift = None
+    kept = pd.DataFrame()
+    if arguments.decisions:
+        flags = {name: getattr(arguments, name) for name in ("decisions", *_OF_A_LOG)}
+        log = reading.Log(**flags | {"groups": column_names(arguments.groups or "")})
+        audited = reading.read_log(log, file, options, arguments.constraint)
+    else:
+        model = load(arguments.model)
+        audited = reading.read_for_model(model, file, options, arguments.constraint)
+        if arguments.keep:
+            kept = pd.concat(typed_chunks(model, file, options, kept_columns(arguments)))
+        if arguments.against:
+            old = load(arguments.against)
+            against.require_comparable(audited.schema, reading.schema_of(old))
+            comparison = against.compare(audited, reading.decided_by(old, file, options), confidence)
+        if arguments.by is not None:
+            drift = stability(model, file, options, column_of(audited.frame, arguments.by), confidence)
+    periods = None if arguments.by is None else audited.periods(arguments.by, confidence)
+    return Results(
+        audited.statement(confidence), _search(audited, arguments), periods, drift, comparison
+    ), kept
 
 
 @stage("Searching subgroups")
@@ -122,53 +192,6 @@ def _search(audited: "Audited", arguments: argparse.Namespace) -> "Search | None
         confidence=arguments.confidence,
         min_rows=arguments.min_rows,
     )
-
-
-def _check_folder(out: Path, arguments: argparse.Namespace) -> None:
-    """An earlier audit's files are replaced, but no others."""
-    from derand_torch.atomic import protect
-
-    if out.exists() and not out.is_dir():
-        raise DerandError(f"{out} is a file. Give --out the name of a folder.")
-    if (out / _CERTIFICATE).exists() and not (out / _FINDINGS).exists():
-        raise DerandError(f"{out} holds a certificate that no audit wrote. Choose another folder.")
-    for name in (*_FILES, *_OF_PERIODS):
-        protect(out / name, arguments.file)
-    for name in _OF_PERIODS if arguments.by is not None and not _holds_periods(out) else ():
-        if (out / name).exists():
-            raise DerandError(f"{out} holds a {name} that no audit wrote. Choose another folder.")
-
-
-def _holds_periods(out: Path) -> bool:
-    """Whether the audit that `out` holds was made with --by."""
-    return (out / _CERTIFICATE).is_file() and b'\n  "by": "' in (out / _CERTIFICATE).read_bytes()
-
-
-@stage("Writing the audit's files")
-def _write(out: Path, statement: "Statement", found: "Search | None", periods: "Periods | None") -> None:
-    import pandas as pd
-
-    from derand_torch.atomic import staged
-    from derand_torch.guarantees.subgroups import Finding
-    from derand_torch.tables.writing import write_table
-
-    findings = map(asdict, found.findings if found else [])
-    write_table([pd.DataFrame(findings, columns=[each.name for each in fields(Finding)])], out / _FINDINGS)
-    rates = pd.DataFrame(map(asdict, statement.rates))
-    write_table([rates[["name", "value", "low", "high", "rows"]]], out / "rates.csv")
-    table, image = (out / name for name in _OF_PERIODS)
-    if periods:
-        from derand_torch.app.audit.periods_plot import plot
-
-        write_table([periods.table()], table)
-        with staged(image, overwrite=True) as scratch:
-            scratch.write_bytes(plot(periods))
-    elif _holds_periods(out):  # they would pass for this audit's
-        table.unlink(missing_ok=True)
-        image.unlink(missing_ok=True)
-    document = statement.to_json() | {"by": periods and periods.column}
-    with staged(out / _CERTIFICATE, overwrite=True) as scratch:
-        scratch.write_text(json.dumps(document, indent=2, allow_nan=False), encoding="utf-8")
 
 
 def _search_lines(found: "Search | None", arguments: argparse.Namespace) -> Iterator[str]:

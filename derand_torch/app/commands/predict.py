@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from derand_torch.app.commands.reading import add_read_flags, read_options
+from derand_torch.app.commands.reading import add_keep_flag, add_read_flags, kept_columns, read_options
 from derand_torch.progress import is_watched, stage
 
 if TYPE_CHECKING:
@@ -19,13 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="FILE", help="a .csv, .tsv, .json, .parquet or .xlsx file; by default CSV is printed"
     )
-    parser.add_argument(
-        "--keep",
-        metavar="COLUMNS",
-        action="append",
-        default=[],
-        help="copy these input columns as they were typed, such as id,branch",
-    )
+    add_keep_flag(parser, "copy these input columns as they were typed, such as id,branch")
     parser.add_argument("--score", action="store_true", help="add the estimate that the label is positive")
     parser.add_argument(
         "--reasons",
@@ -48,14 +42,13 @@ def run(arguments: argparse.Namespace) -> None:
         from derand_torch.saving.chunks import encoded_chunks, typed_chunks
         from derand_torch.saving.model import beside
         from derand_torch.saving.save_load import load
-        from derand_torch.tables.text import column_names
         from derand_torch.tables.writing import write_csv, write_table
 
     if arguments.out:
         protect(arguments.out, arguments.file, arguments.model)
     model = load(arguments.model)
     options = read_options(arguments)
-    keep = column_names(",".join(arguments.keep))
+    keep = kept_columns(arguments)
     chunks = encoded_chunks(model, arguments.file, options, kept=keep)
     tables = (model.table(x, key, arguments.explain, arguments.score, arguments.reasons) for x, key in chunks)
     if keep:

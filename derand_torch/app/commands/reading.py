@@ -25,6 +25,16 @@ def add_read_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_keep_flag(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--keep", metavar="COLUMNS", action="append", default=[], help=help)
+
+
+def kept_columns(arguments: argparse.Namespace) -> list[str]:
+    from derand_torch.tables.text import column_names
+
+    return column_names(",".join(arguments.keep))
+
+
 def read_options(arguments: argparse.Namespace) -> "ReadOptions":
     from derand_torch.tables.options import ReadOptions
 

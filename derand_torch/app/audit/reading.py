@@ -1,0 +1,152 @@
+"""Reads a file for an audit: with a model that decides its rows, or with decisions that were logged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from derand_torch.app.audit.audited import Audited
+from derand_torch.encoding import labelling
+from derand_torch.encoding.schema import GROUP, Schema
+from derand_torch.encoding.target import Target, fit_target
+from derand_torch.errors import DerandError
+from derand_torch.estimators.certifying import Audit, needs_labels_throughout
+from derand_torch.estimators.deciding import Decided
+from derand_torch.estimators.logged import counts_in, logged, naming_classes
+from derand_torch.kernels.inputs import Inputs
+from derand_torch.progress import stage
+from derand_torch.rates.basic import error, squared_error
+from derand_torch.rates.problem import Problem, is_regression, named_columns
+from derand_torch.saving.chunks import encoded_chunks
+from derand_torch.saving.model import Model
+from derand_torch.tables.options import ReadOptions
+from derand_torch.tables.reader import read_table
+from derand_torch.tables.text import column_of, find_columns
+from derand_torch.tables.values import to_levels
+
+_WITHOUT_LABELS = "or check a constraint that needs none, such as demographic_parity(0.05)."
+
+
+@dataclass(frozen=True)
+class Log:
+    """What the columns of a file of logged decisions are, and which values are positive."""
+
+    decisions: str
+    target: str | None
+    count: str | None
+    weight: str | None
+    groups: list[str]
+    positive: list[str] | None
+    accepted: list[str] | None
+
+    @property
+    def unsearched(self) -> list[str]:
+        return [name for name in (self.decisions, self.target, self.count, self.weight) if name]
+
+
+@stage("Reading and deciding the rows")
+def read_for_model(model: Model, path: str, options: ReadOptions, constraints: Sequence[str]) -> Audited:
+    """`constraints` take the place of those that the model was trained with."""
+    schema = schema_of(model)
+    problem = _problem_of(model, constraints)
+    frame = pd.concat(schema.read(path, options, labelled=True))
+
+    y = labelling.labels_in(schema, frame)
+    if y is None and needs_labels_throughout(problem):
+        raise DerandError(
+            f"The table has no column {schema.label_inputs[0]!r}. Add the labels, {_WITHOUT_LABELS}"
+        )
+    names = set(named_columns(problem))
+    if labelling.has_columns(frame, list(map(schema.raw_column, schema.parts_of(GROUP)))):
+        names |= schema.attributes.keys() & {GROUP}  # for the search
+    sources = labelling.sources_in(schema, frame, sorted(names))
+
+    audit = Audit.of(decided_by(model, path, options), problem, y, sources, schema.weights(frame), to_levels)
+    unsearched = [] if y is None else find_columns(schema.label_inputs[:1], frame.columns)
+    return Audited(Path(path).expanduser(), frame, audit, unsearched)
+
+
+@stage("Reading the decisions")
+def read_log(log: Log, path: str, options: ReadOptions, constraints: Sequence[str]) -> Audited:
+    problem = _stated(constraints)
+    if log.target is None and needs_labels_throughout(problem):
+        raise DerandError(f"Name the column of labels with --target, {_WITHOUT_LABELS}")
+    if GROUP in named_columns(problem) and not log.groups:
+        raise DerandError("The constraints compare groups. Name their columns, as in --groups sex,race.")
+    frame = read_table(path, options, expected=[*log.unsearched, *log.groups])
+    unsearched = find_columns(log.unsearched, frame.columns)
+    if len(set(unsearched)) < len(unsearched):
+        raise DerandError("--decisions, --target, --count and --weight each need a column of their own.")
+
+    times = None
+    if log.count:
+        occurs, times = counts_in(column_of(frame, log.count))
+        frame = frame[occurs]
+    decisions = column_of(frame, log.decisions)
+    y = column_of(frame, log.target) if log.target else None
+    schema = Schema(_target_of(log, problem, decisions, y), [], weight=log.weight)
+
+    sources = labelling.sources_in(schema, frame, [name for name in named_columns(problem) if name != GROUP])
+    if log.groups:
+        sources[GROUP] = [column_of(frame, name) for name in log.groups]
+    decided = logged(decisions, schema, log.accepted)
+    audit = Audit.of(decided, problem, y, sources, schema.weights(frame), to_levels, times)
+    return Audited(Path(path).expanduser(), frame, audit, unsearched)
+
+
+def schema_of(model: Model) -> Schema:
+    if model.schema is None:
+        raise DerandError(
+            "This model was saved without a feature encoding, so it does not know the label's column. "
+            "Audit a model that `derand train` saved, or call dr.certify."
+        )
+    return model.schema
+
+
+def decided_by(model: Model, path: str, options: ReadOptions) -> Decided:
+    chunks = encoded_chunks(model, path, options, labelled=True)
+    return Decided.join([Decided.of_model(model, Inputs((x,)), key) for x, key in chunks])
+
+
+def _target_of(log: Log, problem: Problem, decisions: pd.Series, y: pd.Series | None) -> Target:
+    if is_regression(problem):
+        return Target.of([])
+    values = naming_classes(decisions, y, log.accepted)
+    positive = log.positive[0] if log.positive and len(log.positive) == 1 else log.positive
+    target = fit_target(values, np.arange(len(values)), None, positive)
+    if target.kind == "regression":
+        raise DerandError(
+            f"Column {values.name!r} holds quantities, and these rates count classes. "
+            "Compare it with your cut first, or use squared_error() or share()."
+        )
+    return target
+
+
+def _stated(constraints: Sequence[str], like: Problem | None = None) -> Problem:
+    """With the objective and the levels of the problem that it is `like`."""
+    if like is None:
+        problem = Problem(constraints)
+    else:
+        problem = Problem(constraints, objective=like.objective, maximize=like.maximize, levels=like.levels)
+    if not problem.constraints:
+        raise DerandError("--constraint is empty. Write one such as --constraint 'gap(tpr()) <= 0.05'.")
+    return problem
+
+
+def _problem_of(model: Model, constraints: Sequence[str]) -> Problem:
+    output = model.module.members.output
+    head = 0 if output.kind == "binary" and output.width > 1 else None
+    plain = Problem(objective=squared_error() if output.kind == "regression" else error(head=head))
+    trained = model.problem or plain
+    if not constraints:
+        return trained
+    asked = _stated(constraints, like=trained)
+    for constraint in asked.constraints:
+        if any(rate.definition.regression != is_regression(trained) for rate in constraint.excess.leaves()):
+            raise DerandError(
+                f"{constraint} does not fit this model, which is {output.kind}. Use squared_error() and "
+                "share() for a regression, and the other rates for classes."
+            )
+    return asked
