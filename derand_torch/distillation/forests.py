@@ -17,7 +17,7 @@ from derand_torch.distillation.one_cut import Trees
 from derand_torch.distillation.plain_trees import scaled
 from derand_torch.distillation.steering import closeness
 from derand_torch.distillation.task import Candidate, Task
-from derand_torch.fitting.boosted.boosting import Table
+from derand_torch.fitting.boosted.boosting import Ranks, Table
 from derand_torch.fitting.boosted.histogram_trees import histogram_trees
 from derand_torch.fitting.boosted.trees import Node, PlainForest, Split, compile_forest, splits_of
 from derand_torch.kernels.forest import LEAVES, Columns
@@ -142,22 +142,22 @@ class _Corrector:
         rows = self.task.sample
         weight = closeness(margins[rows]) * self.task.weight[rows]
         table = Table.of(self.task.x[rows], self.columns, weight / weight.mean())
-        values = table.values / self.steps
+        ranks = Ranks(table, target[rows].numpy(), ordered=self.orders)
+        values = ranks.of(table, np.arange(len(weight))).values / self.steps
         values[:, self.unread] = 0
         directions = np.zeros(len(self.columns), int)
         directions[list(self.orders)] = [order.direction for order in self.orders.values()]
-        is_category = np.arange(len(directions)) >= len(self.columns.numbers)
         model = HistGradientBoostingRegressor(
             learning_rate=rate,
             max_iter=count,
             max_leaf_nodes=LEAVES,
             min_samples_leaf=min(20, max(1, len(values) // 10)),
-            categorical_features=is_category & (directions == 0),
+            categorical_features=None,
             monotonic_cst=directions,
             early_stopping=False,
             random_state=0,
         )
-        (trees,) = histogram_trees(model.fit(values, target[rows].numpy(), table.weight), table.translate)
+        (trees,) = histogram_trees(model.fit(values, target[rows].numpy(), table.weight), ranks.translate)
         return trees
 
 

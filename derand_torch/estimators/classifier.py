@@ -136,7 +136,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         strategy = distilling.for_table(strategy, schema, self.monotone, own, converted)
         rows, of_label = _rows(schema, frame, labels, of_label)
         recipe = ScorerRecipe(one_hot_runs(schema), label, seed % 2**32)
-        heads = partial(fit_heads, model=recipe, smoothing=self.smoothing, of_label=of_label)
+        heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
         width = 1 if len(classes) == 2 else len(classes)
         module = pipeline.fit(rows, problem, width, heads, strategy, confidence)
 

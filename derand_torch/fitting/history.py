@@ -19,7 +19,7 @@ class History:
         self, step: int, compiled: CompiledProblem, terms: Tensor, multipliers: Tensor
     ) -> dict[str, float]:
         figures = compiled.figures(terms)
-        self.multipliers = by_constraint(compiled, multipliers)
+        self.multipliers = multipliers
         point = {
             "step": step,
             "snapshot/objective": figures.objective,
@@ -28,9 +28,3 @@ class History:
         logged = self.multipliers[:_LOGGED_MULTIPLIERS].tolist()
         self.points.append(point | {f"multiplier/{index}": value for index, value in enumerate(logged)})
         return self.points[-1]
-
-
-def by_constraint(compiled: CompiledProblem, multipliers: Tensor) -> Tensor:
-    """From a solver's multipliers, which are those of the goal's forms and then of the limits."""
-    of_limits = multipliers[len(compiled.goal) :].cpu()
-    return of_limits.new_zeros(len(compiled.problem.constraints)).index_add_(0, compiled.owner, of_limits)

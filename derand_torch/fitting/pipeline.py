@@ -70,8 +70,8 @@ def weigh(
 ) -> Ensemble:
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
+    from derand_torch.fitting.boosted.estimate import missed_out_of_fold
     from derand_torch.fitting.boosted.head_agreement import drawn_together
-    from derand_torch.fitting.boosted.out_of_fold import cross_checked, missed_out_of_fold
     from derand_torch.guarantees.confidence import tighten
     from derand_torch.solvers.mixing import best_mixture
     from derand_torch.solvers.review import review
@@ -81,12 +81,13 @@ def weigh(
         ensemble = tighten(pool, data, confidence)
     elif pool.weights is not None:
         ensemble = Ensemble.of(pool, pool.weights)
-    elif pool.unseen is not None:
-        ensemble = cross_checked(pool, data)
-        _warn(missed_out_of_fold(ensemble, compiled))
+    elif estimate := pool.estimate:
+        ensemble = Ensemble.of(pool, best_mixture(estimate.compiled, estimate.terms), estimate)
     else:
         ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
     ensemble = drawn_together(ensemble, data)
+    if pool.unseen is not None and confidence is None:
+        _warn(missed_out_of_fold(ensemble, compiled))
     labels = (data.counted_rows or data.rows).labels
     _warn(review(ensemble, compiled, labels, data.rows_name))
     _warn(small_groups.unsupported(compiled, labels, ensemble.training_terms()))
@@ -105,8 +106,8 @@ def derandomize(
         model.origin = {**model.origin, **record}
         if data.compiled is not None:
             calibrate(model, rows)
-    if data.counted_rows is not None:
-        _warn(small_groups.left_unmet(models, data))
+    if data.counted_rows is not None or ensemble.margins is not None:
+        _warn(small_groups.left_unmet(models, data, seen[1]))
     return models
 
 
@@ -124,9 +125,13 @@ def _smoothed(data: FitData) -> FitData:
 
     compiled = data.require_compiled("Smoothing")
     cells = Cells(compiled, data.rows)
-    if data.rows.is_sample or not len(compiled.limits) or cell_sizes(data).min() >= TRUSTED_ROWS:
+    smallest = cell_sizes(compiled, cells.labels).min()
+    if data.rows.is_sample or not len(compiled.limits) or cells.groups == 1 or smallest >= TRUSTED_ROWS:
         return data
-    return smoothed(data, ScorerRecipe().fit(cells)(cells.x), cells.places)
+    model = ScorerRecipe().fit(cells)
+    probabilities = model.scorer.joined(*model.out_of_fold(cells))
+    rows = smoothed(data.rows, compiled, probabilities, compiled.cells(cells.examples), below=TRUSTED_ROWS)
+    return replace(data, rows=rows, cluster_rows=data.rows, counted_rows=data.rows)
 
 
 def _warn(messages: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.best_response import Responses, best_responses
-from derand_torch.solvers.cuts import Cuts
+from derand_torch.solvers.cuts import Cuts, best_cut, is_worth_every_cut
 from derand_torch.solvers.ensemble import Pool
 from derand_torch.solvers.rows import count_members
 from derand_torch.strategies.base import FitData
@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
     pool: Pool
     data: FitData
-    multipliers: Tensor  # for each member, those that it responds to
+    multipliers: Tensor  # for each member, those that it responds to, by constraint
 
 
 def search_thresholds(
@@ -50,7 +50,11 @@ def search_thresholds(
         edges, accepted = zip(*(each.cheapest(costs[:, 0]) for each in cuts), strict=True)
         return torch.stack(edges), torch.stack([torch.stack(accepted).sum(0), row_counts[:, ROWS]], dim=1)
 
-    return best_responses(compiled, row_counts, respond)
+    found = best_responses(compiled, row_counts, respond)
+    if not is_worth_every_cut(compiled, found.terms):
+        return found
+    edge, terms = best_cut(compiled, scores, labels)
+    return found.with_member(edge.expand(sides), terms)
 
 
 def thresholds_on_feature(data: FitData, feature: int, group_features: Sequence[int]) -> Found:

@@ -25,7 +25,7 @@ from derand_torch.solvers.ensemble import Ensemble, Margins, Pool
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
-from derand_torch.strategies.margins import both
+from derand_torch.strategies.margins import stacked
 
 _ROWS_PER_FEATURE = 20  # with so many, a linear model has learnt too little of its rows to flatter them
 _RESAMPLES = 2_000
@@ -52,7 +52,7 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     pooled = _can_pool(pool, data)
     if not pooled:
         compiled.require_rows(compiled.row_counts(data.validation.labels), "validation")
-    rows = both(data.counted_rows or data.rows, data.validation).scored(pool.members)
+    rows = stacked(data.counted_rows or data.rows, data.validation).scored(pool.members)
     doubled = held_out.twice(compiled, pooled)
     half = held_out.second_half(doubled)
     by_block = _block_tables(pool.members, None, doubled, rows)
@@ -95,7 +95,7 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
             f"model, with an estimated confidence of {reached:.2f}. {shortage}"
         )
         warnings.warn(message, DerandWarning, stacklevel=2)
-    return Ensemble.of(pool, weights, Margins(rows, pooled, margins, terms))
+    return Ensemble.of(pool, weights, Margins(rows, held_out.with_margins(doubled, margins), margins, terms))
 
 
 def _can_pool(pool: Pool, data: FitData) -> bool:

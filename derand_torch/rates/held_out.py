@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,24 +11,24 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.expressions import restricted
 from derand_torch.rates.inequalities import Inequalities
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.linear_forms import LinearForms
+from derand_torch.rates.linear_forms import ONE, LinearForms
 
 _HELD_OUT = "is held out"  # a column that no user's rate can clash with, short of quoting this very name
 
 
-def stacked(train: Labels, held_out: Labels) -> Labels:
-    """Both sets of rows in turn, marked so that `with_margins` can tell them apart."""
-    weighted = train.weight is not None or held_out.weight is not None
+def stacked(*sets: Labels) -> Labels:
+    """The sets of rows in turn, marked so that the problems below can tell them apart."""
+    weighted = any(labels.weight is not None for labels in sets)
 
-    def marked(labels: Labels, mark: int) -> Labels:
-        columns = {name: labels.attributes[name] for name in train.attributes}
+    def marked(mark: int, labels: Labels) -> Labels:
+        columns = {name: labels.attributes[name] for name in sets[0].attributes}
         columns[_HELD_OUT] = torch.full_like(labels.y, mark, dtype=torch.long)
         ones = torch.ones_like(labels.y, dtype=torch.float64)
         return replace(
             labels, attributes=columns, weight=ones if weighted and labels.weight is None else labels.weight
         )
 
-    return Labels.join([marked(train, 0), marked(held_out, 1)])
+    return Labels.join([marked(*each) for each in enumerate(sets)])
 
 
 def twice(compiled: CompiledProblem, pooled: bool) -> CompiledProblem:
@@ -35,35 +36,40 @@ def twice(compiled: CompiledProblem, pooled: bool) -> CompiledProblem:
 
     The goal is on the second. The stated limits are those on the first, then those on the second.
     """
+    return _on_sets(compiled, [{_HELD_OUT: 0}, {} if pooled else {_HELD_OUT: 1}], compiled.stated)
+
+
+def on_copies(compiled: CompiledProblem, copies: int, first: Tensor) -> CompiledProblem:
+    """As `twice`, but with the goal on the last of the `copies`, and only `first` limits on the first."""
+    return _on_sets(compiled, [{_HELD_OUT: mark} for mark in range(copies)], first, only_used=True)
+
+
+def _on_sets(
+    compiled: CompiledProblem, sets: list[dict[str, Any]], first: Tensor | slice, only_used: bool = False
+) -> CompiledProblem:
     count = len(compiled.rates)
-    first = [restricted(rate, {_HELD_OUT: 0}) for rate in compiled.rates]
-    second = [rate if pooled else restricted(rate, {_HELD_OUT: 1}) for rate in compiled.rates]
+    guards = slice(compiled.stated.stop, None)
+    parts = [(first, 0), (compiled.stated, 1), (guards, 0)]  # of the limits, each with its set
+    forms = [(compiled.goal, len(sets) - 1), *((compiled.limits[rows], which) for rows, which in parts)]
 
-    def moved(forms: LinearForms, shift: int) -> LinearForms:
-        is_denominator = forms.index >= count
-        return LinearForms(
-            torch.where(forms.index < 0, -1, forms.index + shift + count * is_denominator), forms.weight
-        )
-
-    stated = compiled.stated
-    guards = slice(stated.stop, None)
-    limits = [
-        moved(compiled.limits[stated], 0),
-        moved(compiled.limits[stated], count),
-        moved(compiled.limits[guards], 0),
-    ]
+    used = torch.full((len(sets), count), not only_used)
+    for own, which in forms:
+        used[which, own.index[own.index >= 0] % count] = True
+    number = used.flatten().cumsum(0).view_as(used) - 1
+    # By set, where each numerator, each denominator and the one have gone.
+    places = torch.cat([number, number + used.sum(), torch.full((len(sets), 1), ONE)], dim=1)
+    goal, *limits = (LinearForms(places[which][own.index], own.weight) for own, which in forms)
+    pairs = compiled.linear.pairs
     linear = Inequalities(
-        first + second,
+        [restricted(compiled.rates[rate], sets[which]) for which, rate in used.nonzero().tolist()],
         class_rates=[],
-        goal=moved(compiled.goal, count),
-        limits=LinearForms(
-            torch.cat([each.index for each in limits]), torch.cat([each.weight for each in limits])
-        ),
-        owner=torch.cat([compiled.owner[stated], compiled.owner]),
-        stated=slice(2 * stated.stop),
-        pairs=compiled.linear.pairs,
+        goal=goal,
+        limits=LinearForms.join(limits),
+        owner=torch.cat([compiled.owner[rows] for rows, _ in parts]),
+        stated=slice(len(limits[0]) + len(limits[1])),
+        pairs=number[0][pairs[used[0][pairs].all(1)]],
     )
-    return compiled.rewritten(linear, compiled.absent.repeat(2))
+    return compiled.rewritten(linear, compiled.absent.expand_as(used)[used])
 
 
 def second_half(doubled: CompiledProblem) -> slice:
@@ -72,12 +78,12 @@ def second_half(doubled: CompiledProblem) -> slice:
 
 
 def with_margins(doubled: CompiledProblem, margins: Tensor) -> CompiledProblem:
-    """The `second_half` must be met by `margins`, in the units of their rates."""
+    """The last stated limits, one for each, must be met by `margins`, in the units of their rates."""
     limits = doubled.limits
     # A ratio's form is multiplied through by its denominator, so its margin is too.
     denominator = torch.where(limits.index >= len(doubled.rates), limits.index, -1).amax(1, keepdim=True)
     extra = torch.zeros(len(limits), 1, dtype=torch.float64)
-    extra[second_half(doubled), 0] = margins
+    extra[doubled.stated.stop - len(margins) : doubled.stated.stop, 0] = margins
     tightened = copy(doubled)
     tightened.limits = LinearForms(
         torch.cat([limits.index, denominator], 1), torch.cat([limits.weight, extra], 1)

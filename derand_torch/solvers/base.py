@@ -86,6 +86,12 @@ class Solver:
         self.multipliers = state["multipliers"].to(self.multipliers.device)
 
 
+def by_constraint(compiled: CompiledProblem, multipliers: Tensor) -> Tensor:
+    """From a solver's multipliers, which are those of the goal's forms and then of the limits."""
+    of_limits = multipliers[len(compiled.goal) :].cpu()
+    return of_limits.new_zeros(len(compiled.problem.constraints)).index_add_(0, compiled.owner, of_limits)
+
+
 def measure(compiled: CompiledProblem, scores: Tensor, offsets: Tensor, labels: Labels) -> Tensor:
     """The terms `[members, terms]` of one network's `scores` under each row of `offsets`."""
     decisions = compiled.output.decide(scores[:, None] + offsets.to(scores))

@@ -12,10 +12,14 @@ from derand_torch.rates.cells import ROWS
 from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers import frank_wolfe
-from derand_torch.solvers.column_generation import PENALTY, price
+from derand_torch.solvers.base import by_constraint
+from derand_torch.solvers.column_generation import price
 from derand_torch.solvers.program import Program
 
+FIRM = 1e3  # the price of exceeding a limit. A floor on precision can be worth hundreds
+
 _MOST_ROUNDS = 1_000
+_MOST_COUNTS = 2**24  # in all members' tables
 _GOOD_ENOUGH = 1e-6  # how far from the best mixture's objective the search may stop
 
 # From what each event costs in each cell, `[cells, events]`, to the cheapest member and its table of counts.
@@ -27,24 +31,36 @@ class Responses(NamedTuple):
 
     parameters: Tensor
     terms: Tensor
-    multipliers: Tensor  # those that it responds to, of the goal and then of the limits
+    multipliers: Tensor  # those that it responds to, by constraint
+
+    def with_member(self, parameters: Tensor, terms: Tensor) -> "Responses":
+        """With one that was not found by prices."""
+        new = (parameters, terms, torch.zeros_like(self.multipliers[0]))
+        return Responses(*(torch.cat([own, more[None]]) for own, more in zip(self, new, strict=True)))
 
 
 @stage("Searching for members")
 def best_responses(
-    compiled: CompiledProblem, row_counts: Tensor, respond: Responder, patience: int = 1
+    compiled: CompiledProblem,
+    row_counts: Tensor,
+    respond: Responder,
+    patience: int = 1,
+    give: Tensor | None = None,
 ) -> Responses:
-    """The members that the best mixture needs. It stops after `patience` rounds in a row without a gain."""
+    """The members that the best mixture needs. It stops after `patience` rounds in a row without a gain.
+
+    A limit whose `give` is above 1 is that many times cheaper to exceed.
+    """
     goal = compiled.goal
     limits = compiled.limits
     found: list[tuple[Tensor, Tensor, Tensor]] = []
     size = compiled.goal_size
-    program = Program(goal, limits, penalty=PENALTY * size)
+    program = Program(goal, limits, elastic=give, penalty=FIRM * size)
 
     def add(multipliers: Tensor, costs: Tensor | None = None) -> Tensor:
         parameters, table = respond(price(compiled, multipliers, row_counts) if costs is None else costs)
         terms = compiled.terms(table)
-        found.append((parameters, terms, multipliers))
+        found.append((parameters, terms, by_constraint(compiled, multipliers)))
         program.add(terms[None])
         return terms
 
@@ -54,7 +70,7 @@ def best_responses(
         add(unconstrained, sign * torch.ones_like(row_counts[:, :ROWS]))
     centre = unconstrained
     idle = 0
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(min(_MOST_ROUNDS, _MOST_COUNTS // (2 * row_counts.numel()))):
         weights, _, duals = program.solve()
         mixed = weights @ program.terms
         saving = mixed - add(duals)

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.labels import Labels
+from derand_torch.solvers.mixing import best_alone
+
 _MOST_CUTS = 1024
 _MOST_COUNTS = 2**22
 
@@ -30,3 +34,24 @@ class Cuts:
         """The threshold at which accepting costs least, given `costs` `[cells]` a row, and its counts."""
         best = int(torch.mv(self.accepted, costs).argmin())
         return self.edges[best], self.accepted[best]
+
+
+def bounds_ratio(compiled: CompiledProblem) -> bool:
+    return len(compiled.limits) > compiled.stated.stop
+
+
+def is_worth_every_cut(compiled: CompiledProblem, terms: Tensor) -> bool:
+    """Whether a ratio is bounded, or none of the members with these `terms` meets the constraints."""
+    return bounds_ratio(compiled) or bool(compiled.violation(terms).min() > 0)
+
+
+def best_cut(compiled: CompiledProblem, scores: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    """The best threshold on `scores` that meets the constraints, or else the closest; and its terms.
+
+    Prices find only the corners of the thresholds' hull, and a ratio's best threshold is seldom one.
+    """
+    cuts = Cuts(scores, compiled.cells(labels), compiled.cells.count, labels.weight, most=len(scores))
+    rows = compiled.row_counts(labels)[:, -1]
+    terms = compiled.terms(torch.stack([cuts.accepted, rows.expand_as(cuts.accepted)], dim=2))
+    best = best_alone(compiled, terms)
+    return cuts.edges[best], terms[best]

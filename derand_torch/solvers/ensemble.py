@@ -7,6 +7,7 @@ from torch import Tensor
 
 from derand_torch.kernels.hashing import RANGE
 from derand_torch.kernels.members import Members
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.rows import Rows
 
 
@@ -15,8 +16,8 @@ class Pool:
     """Every candidate member that training kept, with its `terms` on the training rows.
 
     `trained` `[members]` is false for the constants that seed the pool. `weights` are given where the
-    search that found the members has fixed their mixture too. `unseen` are the training rows as scored out
-    of fold, where the members know those rows so well that the constraints are to be checked on both.
+    search that found the members has fixed their mixture too. Where the members have learnt the training
+    rows, `unseen` are those rows as scored out of fold, and `estimate` is the problem to weigh them by.
     """
 
     members: Members
@@ -24,6 +25,7 @@ class Pool:
     trained: Tensor
     weights: Tensor | None = None
     unseen: Rows | None = None
+    estimate: "Margins | None" = None
 
     @staticmethod
     def of(members: Members, terms: Tensor) -> "Pool":
@@ -36,8 +38,8 @@ class Margins:
     """The limits are to be met a second time, on other rows. `rates.held_out` says how."""
 
     rows: Rows  # the training rows, then the others
-    pooled: bool  # whether the second time is on all of those, and not only on the others
-    sizes: Tensor  # by how much each stated limit is tightened then
+    compiled: CompiledProblem  # the problem on all of those
+    sizes: Tensor  # by how much each stated limit is tightened the second time
     terms: Tensor  # the pool's, on `rows`
 
 
@@ -46,7 +48,7 @@ class Ensemble:
     """A stochastic classifier: for each decision, member j is drawn with probability `weights[j]`.
 
     An ensemble that came from training knows its `pool` and which of those members it has `chosen`.
-    It has `margins` if its weights were chosen on further rows too: for a confidence, or a cross-check.
+    It has `margins` if its weights were chosen on further rows too: for a confidence, or an estimate.
     """
 
     members: Members

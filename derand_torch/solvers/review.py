@@ -15,12 +15,18 @@ def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     return [f"{compiled.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
 
 
+def _as_weighed(ensemble: Ensemble) -> Figures | None:
+    """The figures of an ensemble that was weighed on other rows than the training rows alone."""
+    margins = ensemble.margins
+    return margins and margins.compiled.figures(ensemble.expected(margins.terms[ensemble.chosen]))
+
+
 def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels, rows_name: str) -> list[str]:
     """Doubts about an ensemble that came from training."""
     assert ensemble.pool is not None
     terms = ensemble.training_terms()
     figures = compiled.figures(terms)
-    if at_fault := unmet(compiled, figures):
+    if at_fault := unmet(compiled, _as_weighed(ensemble) or figures):
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
         return [
             f"The constraints cannot all be met on the {rows_name} rows, so this is the closest model. "

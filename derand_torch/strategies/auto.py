@@ -2,11 +2,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
+from derand_torch.solvers.mixing import best_alone
 from derand_torch.solvers.rows import Rows, count_members, count_model
 from derand_torch.strategies.balanced import Balanced
 from derand_torch.strategies.base import FitData, Strategy, single
@@ -107,8 +106,5 @@ def _most_orderly(finalists: list[_Candidate], rows: Rows, width: int) -> _Candi
 
 
 def _best_snapshot(ensemble: Ensemble, data: FitData, compiled: CompiledProblem) -> Deterministic:
-    """The best member that meets the constraints alone or, failing that, the closest."""
     pool = pool_of(ensemble, data, "auto")
-    violations = compiled.violation(pool.terms).clamp(min=0)
-    losses = torch.where(violations == violations.min(), compiled.loss(pool.terms), torch.inf)
-    return single(pool.members, losses.argmin())
+    return single(pool.members, best_alone(compiled, pool.terms))

@@ -7,11 +7,10 @@ from typing import Any
 import lightning as L
 
 from derand_torch.errors import DerandWarning
-from derand_torch.fitting.boosted.heads import fit_heads
-from derand_torch.fitting.boosted.probabilities import ScorerRecipe
+from derand_torch.fitting.boosted.heads import Scored, score_rows, search_heads
+from derand_torch.fitting.boosted.probabilities import FoldedScorer, ScorerRecipe
 from derand_torch.fitting.sampling import MAX_BYTES
 from derand_torch.fitting.thresholds import Found, thresholds_on_feature
-from derand_torch.kernels.heads import CellProbabilities, Heads
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem
@@ -63,7 +62,8 @@ class Boosted(Searching):
         super().__init__(problem, outputs)
         self.recipe = model
         self.smoothing = smoothing
-        self._scorer: CellProbabilities | None = None
+        self.scored: Scored | None = None  # for further searches on the same trees
+        self._model: FoldedScorer | None = None
 
     def search(self, data: FitData) -> Found:
         if data.rows.is_sample:
@@ -72,14 +72,14 @@ class Boosted(Searching):
                 f"are fitted on a weighted sample of {len(data.rows):,} rows. The figures count every row."
             )
             warnings.warn(message, DerandWarning, stacklevel=1)
-        found = fit_heads(data, self.recipe, smoothing=self.smoothing, scorer=self._scorer)
-        bank = found.pool.members.bank
-        assert isinstance(bank, Heads)
-        vars(self)["_scorer"] = bank.scorer  # not as a submodule, which a new module's weights would lack
-        return found
+        self.scored = score_rows(data, self.recipe, model=self._model)
+        self._model = self.scored.model
+        return search_heads(self.scored, data, smoothing=self.smoothing)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["scorer"] = self._scorer
+        checkpoint.update(vars(self._model) if self._model else {})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        vars(self)["_scorer"] = checkpoint["scorer"]
+        """Trees that were saved without their folds are boosted again."""
+        if "folds" in checkpoint:
+            self._model = FoldedScorer(checkpoint["scorer"], checkpoint["folds"])

@@ -16,8 +16,8 @@ from scipy.optimize import linprog
 import derand_torch as dr
 from derand_torch.export.graphs import export_onnx
 from derand_torch.fitting import pipeline
+from derand_torch.fitting.boosted.estimate import missed_out_of_fold
 from derand_torch.fitting.boosted.heads import fit_heads
-from derand_torch.fitting.boosted.out_of_fold import missed_out_of_fold
 from derand_torch.fitting.boosted.probabilities import Cells, ScorerRecipe
 from derand_torch.fitting.boosted.smoothing import smoothed
 from derand_torch.kernels.heads import ScoreColumn
@@ -149,7 +149,7 @@ def test_a_booster_learns_the_weighted_chance_of_each_label():
     y = torch.tensor(random.random(6000)) < (2 * x[:, 0]).sigmoid()
     rows = Rows([Inputs((x,))], Labels.of(y, torch.arange(6000) % 2, sample_weight=1.0 + 2 * y))
     cells = Cells(pipeline.prepare(dr.Problem(), 1, rows).compiled, rows)
-    found = ScorerRecipe().fit(cells).label_probabilities(x)[:, 1]
+    found = ScorerRecipe().fit(cells).scorer.label_probabilities(x)[:, 1]
     weighted, unweighted = ((found - (2 * x[:, 0] + np.log(odds)).sigmoid()).abs().mean() for odds in (3, 1))
     assert weighted < unweighted / 3
 
@@ -162,12 +162,12 @@ def test_a_small_cells_rate_is_the_blend_of_its_count_and_its_probabilities():
     of_label = torch.stack([-5 * x[:, 1], 5 * x[:, 1]], dim=1).double().sigmoid()
     of_group = torch.stack([-x[:, 1], x[:, 1]], dim=1).sigmoid()
     probabilities = (of_label[:, :, None] * of_group[:, None]).flatten(1)
-    blended = smoothed(data, probabilities, torch.tensor([2, 4, 3, 5])).rows
+    blended = smoothed(data.rows, data.compiled, probabilities, torch.tensor([2, 4, 3, 5]), below=150)
     accepted = blended.each(lambda inputs, _: inputs.args[0][:, 1] > 0).long()
     found = data.compiled.values(data.compiled.terms(data.compiled.table(accepted[:, None], blended.labels)))
 
     inside, decided = (y == 1) & (group == 1), (x[:, 1] > 0).double()
-    own = (inside.sum() / 150) ** 2
+    own = inside.sum() / (inside.sum() + 150)
     expected = own * decided[inside].mean() + (1 - own) * np.average(decided, weights=y * of_group[:, 1])
     assert found[0, 2].item() == pytest.approx(expected.item(), abs=0.01)
     assert found[0, 1].item() == pytest.approx(decided[(y == 1) & (group == 0)].mean().item())

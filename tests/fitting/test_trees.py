@@ -57,16 +57,18 @@ def test_a_tree_given_a_code_decides_as_it_does_for_rows_with_that_code():
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_our_booster_has_scikit_learns_scores_also_on_unseen_and_rare_categories(classes, monkeypatch):
-    monkeypatch.setattr(boosting, "_MOST_CATEGORIES", 4)
+def test_our_booster_has_scikit_learns_scores_also_on_unseen_and_rare_categories(classes):
     random = np.random.default_rng(0)
     x = rows(random, 1500)
     y = (x[:, 0] + 2 * x[:, 3] - x[:, 5] + torch.randn(1500)).round().long().numpy() % classes
     table = boosting.Table.of(x, COLUMNS, None)
-    assert np.isnan(table.values).any()
-    model = boosting._fit(table, y, 0.3, 10, 0)
-    forest = compile_forest(histogram_trees(model, table.translate), COLUMNS)
-    assert forest(x).squeeze(1).numpy() == pytest.approx(model.decision_function(table.values), abs=1e-5)
+    codes = table.values[:, 3]
+    seen = (codes > 1) | ((codes == 1) & (np.arange(1500) < 30))
+    ranks = boosting.Ranks(table[seen], y[seen])
+    model = boosting._fit(ranks.of(table, seen), y[seen], 10)
+    forest = compile_forest(histogram_trees(model, ranks.translate), COLUMNS)
+    expected = model.decision_function(ranks.of(table, np.arange(1500)).values)
+    assert forest(x).squeeze(1).numpy() == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_softmax_is_close_to_the_true_one():

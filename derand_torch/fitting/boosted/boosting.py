@@ -1,6 +1,10 @@
-"""Gradient-boosted logits for each class, with the number of trees chosen on held-out rows."""
+"""Gradient-boosted logits for each class: the mean of a few models, each of which leaves out one fold.
 
-import math
+The fold tells its model when to stop, and gets scores from a model that has not seen it. The mean has
+learnt from every row, so nothing is fitted twice.
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,16 +17,17 @@ from derand_torch.kernels.forest import LEAVES, Columns
 from derand_torch.kernels.inputs import chunks
 from derand_torch.progress import stage
 
+FOLDS = 3
 NEVER = -64.0  # the logit of a class that no row has
 
 _BINS = 255
-_MOST_CATEGORIES = _BINS - 1
-_FAST_RATE = 0.25  # of the fit that finds how long to boost
-_SLOW_RATE = 0.1  # of the fit on all rows
-_HELD_OUT = 5  # one row in so many
+_RATE = 0.3
+_PATIENCE = 5
+_PENALTY = 2.0  # on a leaf's squared value
+_LEAF_ROWS = 20
+_LEVEL_ROWS = 10  # a category's rarer levels are not told apart
 _FEWEST_TO_HOLD_OUT = 50
-_PATIENCE = 8
-_LARGE_TABLE = 100_000
+_ROUNDS_UNWATCHED = 8  # where no row is held out
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,6 @@ class Table:
     @staticmethod
     def of(x: Tensor, columns: Columns, weight: Tensor | None) -> "Table":
         values = np.concatenate([columns(part.cpu()).float().numpy() for part in chunks(x)])
-        for codes in values.T[len(columns.numbers) :]:
-            rare = np.argsort(-np.bincount(codes.astype(int)), kind="stable")[_MOST_CATEGORIES:]
-            codes[np.isin(codes, rare)] = np.nan
         if weight is None:
             return Table(columns, values, None)
         for numbers in values.T[: len(columns.numbers)]:
@@ -53,48 +55,88 @@ class Table:
     def with_codes(self, codes: np.ndarray, count: int) -> "Table":
         """With one more category, whose `codes` are below `count`. It is no feature, so it has no place."""
         columns = Columns(self.columns.numbers, [*self.columns.runs, [0, count]])
-        common = np.where(codes < _MOST_CATEGORIES, codes, np.nan).astype(np.float32)
-        return Table(columns, np.column_stack([self.values, common]), self.weight)
+        return Table(columns, np.column_stack([self.values, codes.astype(np.float32)]), self.weight)
+
+
+class Ranks:
+    """Puts each category's levels in one order, so that trees split it as they do a number.
+
+    An order that is chosen again at every node, as scikit-learn's is, is slower and fits more noise.
+    """
+
+    def __init__(self, table: Table, y: np.ndarray, ordered: Collection[int] = ()) -> None:
+        """`y` are classes or, as floats, a regression's targets. The `ordered` columns keep their codes."""
+        first = len(table.columns.numbers)
+        self._by_column = {
+            column: _ranks(table.values[:, column].astype(int), width + 1, y, table.weight)
+            for column, (_, width) in enumerate(table.columns.runs, first)
+            if column not in ordered
+        }
+
+    def of(self, table: Table, rows: np.ndarray) -> Table:
+        """Those `rows`, with ranks in place of codes."""
+        ranked = table[rows]
+        for column, ranks in self._by_column.items():
+            ranked.values[:, column] = ranks[ranked.values[:, column].astype(int)]
+        return ranked
 
     def translate(self, test: RawTest) -> tuple[int, float | np.ndarray]:
-        if test.threshold is not None:
+        assert test.threshold is not None
+        if test.column not in self._by_column:
             return test.column, test.threshold
-        assert test.left is not None and test.right is not None
-        if not test.missing_goes_left:
-            return test.column, test.left
-        _, width = self.columns.runs[test.column - len(self.columns.numbers)]
-        return test.column, np.setdiff1d(np.arange(width + 1), test.right)
+        return test.column, np.flatnonzero(self._by_column[test.column] <= test.threshold)
 
 
 @stage("Boosting")
 def boost(
-    table: Table, y: np.ndarray, classes: int, *, most_trees: int, refit: bool, seed: int
+    table: Table, y: np.ndarray, classes: int, fold: np.ndarray, most_trees: int
+) -> list[list[list[Node]]]:
+    """For each fold and class, the trees that did not see the fold. Their sum over folds is the logit."""
+    counts = np.ones(len(y), bool) if table.weight is None else table.weight > 0
+    models = []
+    for each in range(FOLDS):
+        held_out = counts & (fold == each) & (counts.sum() >= _FEWEST_TO_HOLD_OUT)
+        held_out &= np.isin(y, y[counts & ~held_out])  # every model must learn every class
+        models.append(_boost_once(table, y, classes, counts & ~held_out, held_out, most_trees))
+    return models
+
+
+def _boost_once(
+    table: Table, y: np.ndarray, classes: int, rows: np.ndarray, held_out: np.ndarray, most_trees: int
 ) -> list[list[Node]]:
-    """Each class's trees. With `refit` they learn from every row, slowly; without, the trial's are kept."""
-    if table.weight is not None:
-        y = y[table.weight > 0]
-        table = table[table.weight > 0]
-    present = np.unique(y)
-    outputs: list[list[Node]] = [[0.0 if label in present else NEVER] for label in range(classes)]
+    present = np.unique(y[rows])
+    outputs: list[list[Node]] = [[0.0 if label in present else NEVER / FOLDS] for label in range(classes)]
     if len(present) < 2:
         return outputs
     scored = present[1:] if len(present) == 2 else present  # of two classes, the first keeps the logit 0
-    most_rounds = max(3, most_trees // len(scored))
-    held_out = _held_out(y, seed)
-    if not held_out.any():
-        rounds = min(most_rounds, _PATIENCE)
-        model = _fit(table, y, _FAST_RATE, rounds, seed)
-    else:
-        model = _fit(
-            table[~held_out], y[~held_out], _FAST_RATE, most_rounds, seed, table[held_out], y[held_out]
-        )
+    rounds = max(3, most_trees // len(scored))
+    ranks = Ranks(table[rows], y[rows])
+    if held_out.any():
+        model = _fit(ranks.of(table, rows), y[rows], rounds, ranks.of(table, held_out), y[held_out])
         rounds = int(np.argmax(model.validation_score_))
-        if refit and rounds:
-            rounds = math.ceil(rounds * _FAST_RATE / _SLOW_RATE)
-            model = _fit(table, y, _SLOW_RATE, rounds, seed)
-    for label, trees in zip(scored, histogram_trees(model, table.translate, rounds), strict=True):
+    else:
+        model = _fit(ranks.of(table, rows), y[rows], min(rounds, _ROUNDS_UNWATCHED))
+    for label, trees in zip(scored, histogram_trees(model, ranks.translate, rounds, 1 / FOLDS), strict=True):
         outputs[label] = trees
     return outputs
+
+
+def _ranks(codes: np.ndarray, levels: int, y: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+    """Each level's place along the axis on which the levels' mean targets differ most."""
+    rows = np.bincount(codes, minlength=levels)
+    commonest = np.argsort(-rows, kind="stable")[: _BINS - 1]
+    apart = commonest[rows[commonest] >= _LEVEL_ROWS]
+    kind = np.full(levels, len(apart))  # all other levels are of one kind
+    kind[apart] = np.arange(len(apart))
+
+    weight = np.ones(len(y)) if weight is None else weight / weight.mean()
+    place, value = (0, y) if y.dtype.kind == "f" else (y, 1)
+    sums = np.zeros((len(apart) + 1, np.max(place) + 1))
+    np.add.at(sums, (kind[codes], place), weight * value)
+    sizes = np.bincount(kind[codes], weight, len(sums))[:, None]
+    lift = (sums - sizes * sums.sum(0) / sizes.sum()) / (sizes + _LEVEL_ROWS)
+    axis = np.linalg.eigh(lift.T @ (lift * sizes)).eigenvectors[:, -1]
+    return np.argsort(np.argsort(lift @ axis, kind="stable"))[kind]
 
 
 def _binned(numbers: np.ndarray) -> np.ndarray:
@@ -105,37 +147,30 @@ def _binned(numbers: np.ndarray) -> np.ndarray:
     return marks[np.searchsorted((marks[1:].astype(float) + marks[:-1]) / 2, numbers)]
 
 
-def _held_out(y: np.ndarray, seed: int) -> np.ndarray:
-    """Marks every fifth row of each class, in a random order."""
-    marks = np.zeros(len(y), bool)
-    if len(y) >= _FEWEST_TO_HOLD_OUT:
-        order = np.random.default_rng(seed).permutation(len(y))
-        for label in np.unique(y):
-            marks[order[y[order] == label][_HELD_OUT - 1 :: _HELD_OUT]] = True
-    return marks
+def _leaves(rows: int) -> int:
+    """More rows bear larger trees: 7 leaves for 1,500 rows, 13 for 20,000 and 30 for half a million."""
+    return min(2 * LEAVES, max(4, round((1.5 * rows) ** 0.25)))
 
 
 def _fit(
     table: Table,
     y: np.ndarray,
-    rate: float,
     rounds: int,
-    seed: int,
     held_out: Table | None = None,
     held_out_y: np.ndarray | None = None,
 ) -> Any:
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     model = HistGradientBoostingClassifier(
-        learning_rate=rate,
+        learning_rate=_RATE,
         max_iter=rounds,
-        max_leaf_nodes=LEAVES if len(y) < _LARGE_TABLE else 2 * LEAVES,
-        min_samples_leaf=min(20, max(1, len(y) // 10)),
-        l2_regularization=1.0,
-        categorical_features=np.arange(len(table.columns)) >= len(table.columns.numbers),
+        max_leaf_nodes=_leaves(len(y)),
+        min_samples_leaf=min(_LEAF_ROWS, max(1, len(y) // 10)),
+        l2_regularization=_PENALTY,
+        categorical_features=None,
         early_stopping=held_out is not None,
         n_iter_no_change=_PATIENCE,
-        random_state=seed % 2**32,
+        random_state=0,  # it only draws the rows that a large table's bins are found on
     )
     # The penalty and the least leaf assume weights of about one.
     weight = None if table.weight is None else table.weight / table.weight.mean()

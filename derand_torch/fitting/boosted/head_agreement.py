@@ -57,8 +57,11 @@ def drawn_together(ensemble: Ensemble, data: FitData) -> Ensemble:
         own = data.require_compiled("Weighing members")
         counted = count_members(with_heads(pool.members, added), own, data.rows)
         own_terms = torch.cat([own_terms, own.terms(counted)])
-    grown = replace(Pool.of(with_heads(pool.members, heads[kept]), own_terms), unseen=pool.unseen)
     margins = ensemble.margins and replace(ensemble.margins, terms=terms[kept])
+    estimate = margins if ensemble.margins is pool.estimate else None
+    grown = replace(
+        Pool.of(with_heads(pool.members, heads[kept]), own_terms), unseen=pool.unseen, estimate=estimate
+    )
     return Ensemble.of(grown, weights[kept], margins)
 
 

@@ -3,98 +3,165 @@
 A head is `[width, probabilities + 1]`: integer weights, and then the offset.
 """
 
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from derand_torch.fitting.boosted.probabilities import Cells, ScorerRecipe
+from derand_torch.fitting.boosted.estimate import Estimate, with_expected_labels
+from derand_torch.fitting.boosted.probabilities import Cells, FoldedScorer, ScorerRecipe
 from derand_torch.fitting.boosted.smoothing import cell_sizes, smoothed
 from derand_torch.fitting.thresholds import Found
-from derand_torch.kernels.heads import WEIGHT_BITS, CellProbabilities, Heads
+from derand_torch.kernels.heads import WEIGHT_BITS, WHOLE, CellProbabilities, Heads
 from derand_torch.kernels.members import Members
 from derand_torch.kernels.projection import Grid
+from derand_torch.rates import held_out
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.solvers.best_response import best_responses, class_mean_responses
-from derand_torch.solvers.cuts import Cuts
+from derand_torch.solvers.best_response import Responses, best_responses, class_mean_responses
+from derand_torch.solvers.cuts import Cuts, best_cut, bounds_ratio, is_worth_every_cut
 from derand_torch.solvers.ensemble import Pool
+from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import Rows, count_members
 from derand_torch.strategies.base import FitData
 
-_FEW_ROWS = 600  # in a cell. With more, out-of-fold scores change too little to be worth their time
+_MANY_ROWS = 5_000  # in every cell. With so many, the counted rates are as good as any estimate
+_EXPECTED_ROWS = 2_048  # on which the objective is estimated
 _PATIENCE = 4  # rounds without a gain: the probabilities are estimates, so one such round proves nothing
 
 
+@dataclass(frozen=True)
+class Scored:
+    """All that a search needs and that the limits' values do not affect.
+
+    Attributes:
+        rows: The training rows with their probabilities.
+        out_of_fold: Gives the same rows as scored by trees that have not seen them.
+    """
+
+    model: FoldedScorer
+    cells: Cells
+    rows: Rows
+    out_of_fold: Callable[[], Rows]
+
+
 def fit_heads(
-    data: FitData,
-    model: ScorerRecipe,
-    *,
-    smoothing: bool,
-    scorer: CellProbabilities | None = None,
-    of_label: Tensor | None = None,
+    data: FitData, recipe: ScorerRecipe, *, smoothing: bool, of_label: Tensor | None = None
 ) -> Found:
-    """Fit the scorer, unless it is given, and search for heads. The first is the label model's own answer.
+    return search_heads(score_rows(data, recipe, of_label=of_label), data, smoothing=smoothing)
+
+
+def score_rows(
+    data: FitData, recipe: ScorerRecipe, *, model: FoldedScorer | None = None, of_label: Tensor | None = None
+) -> Scored:
+    """Fit the scorer, unless its `model` is given.
 
     `of_label` `[rows, classes]` stands in for the label model on the training rows. It is for a
     model that is outside torch, or that knows those rows too well.
     """
-    compiled = data.require_compiled("Boosting")
-    cells = Cells(compiled, data.rows)
-    scorer = scorer or model.fit(cells)
+    cells = Cells(data.require_compiled("Boosting"), data.rows)
+    folded = model or recipe.fit(cells)
+    scorer = folded.scorer
     own, of_group = scorer.factors(cells.x)
-    label_probabilities = own if of_label is None else of_label
-    if model.label is not None:
+    label_probabilities = own if of_label is None else cells.alike(of_label)
+    if scorer.label is not None:
         scorer = scorer.replace(odds=cells.odds_for(label_probabilities))
-    probabilities = scorer.joined(label_probabilities, of_group)
 
     @cache
     def out_of_fold() -> Rows:
-        assert scorer is not None
-        unseen_label, unseen_group = model.out_of_fold(cells)
-        return _scored(data.rows, scorer.joined(unseen_label if of_label is None else of_label, unseen_group))
+        unseen_label, unseen_group = folded.out_of_fold(cells)
+        unseen_label = unseen_label if of_label is None else label_probabilities
+        return _scored(data.rows, scorer.joined(unseen_label, unseen_group))
 
-    def measured_on(rows: Rows) -> FitData:
-        counted = replace(data, rows=rows, get_validation=out_of_fold, validation_repeats_rows=True)
-        return smoothed(counted, probabilities_of(rows), cells.places) if smoothing else counted
+    rows = _scored(data.rows, scorer.joined(label_probabilities, of_group))
+    return Scored(replace(folded, scorer=scorer), cells, rows, out_of_fold)
 
-    fitted = measured_on(_scored(data.rows, probabilities))
-    responders = [_Responder(compiled, [fitted.rows], cells.places)]
-    unseen = None
-    if smoothing and (len(compiled.limits) or not len(compiled.goal)) and cell_sizes(data).min() < _FEW_ROWS:
-        unseen = measured_on(out_of_fold()).rows
-        responders.append(_Responder(compiled, [fitted.rows, unseen], cells.places))
 
-    weights = None
-    if len(compiled.goal):
-        searches = [best_responses(compiled, each.row_counts, each, _PATIENCE) for each in responders]
-    else:
-        responses, weights = class_mean_responses(compiled, responders[-1].row_counts, responders[-1])
-        searches = [responses]
-        weights = torch.cat([weights.new_zeros(1), weights])
-    heads = torch.cat([_plain_head(compiled, scorer)[None], *(each.parameters for each in searches)])
-    multipliers = torch.cat([searches[0].multipliers[:1], *(each.multipliers for each in searches)])
-    members = _members(compiled, scorer, heads, cells.x)
-    terms = compiled.terms(count_members(members, compiled, fitted.rows))
-    return Found(replace(Pool.of(members, terms), weights=weights, unseen=unseen), fitted, multipliers)
+def search_heads(scored: Scored, data: FitData, *, smoothing: bool) -> Found:
+    """The heads for the problem of `data`. The first is the label model's own answer."""
+    compiled = data.require_compiled("Boosting")
+    cells = scored.cells
+    data = replace(data, rows=scored.rows, get_validation=scored.out_of_fold, validation_repeats_rows=True)
+    has_trees = scored.model.scorer.label is None or cells.groups > 1
+    is_estimated = smoothing and has_trees and cell_sizes(compiled, cells.labels).min() < _MANY_ROWS
+
+    if not len(compiled.goal):
+        respond = _Responder(compiled, scored.out_of_fold() if is_estimated else scored.rows, cells.examples)
+        responses, weights = class_mean_responses(compiled, respond.row_counts, respond)
+        pool, multipliers = _pool(compiled, scored, responses)
+        return Found(replace(pool, weights=pad(weights, (1, 0))), data, multipliers)
+
+    # A floor on precision alone asks for a cut of the score, and gets the best one on the user's rows.
+    if is_estimated and not (cells.groups == 1 and bounds_ratio(compiled)):
+        copies = _copies(compiled, scored)
+        estimate = Estimate.of(compiled, copies)
+        examples = held_out.stacked(*[cells.examples] * len(copies))
+        responses = _search(estimate.compiled, scored, estimate.rows, examples, estimate.give)
+        pool, multipliers = _pool(compiled, scored, responses)
+        plain = count_members(pool.members.subset(torch.tensor([0])), estimate.compiled, estimate.rows)
+        margins = estimate.margins(torch.cat([estimate.compiled.terms(plain), responses.terms]))
+        if margins.compiled.violation(best_mixture(margins.compiled, margins.terms) @ margins.terms) <= 0:
+            return Found(replace(pool, unseen=copies[1], estimate=margins), data, multipliers)
+
+    pool, multipliers = _pool(compiled, scored, _search(compiled, scored, scored.rows, cells.examples))
+    return Found(replace(pool, unseen=scored.out_of_fold() if is_estimated else None), data, multipliers)
+
+
+def _copies(compiled: CompiledProblem, scored: Scored) -> list[Rows]:
+    """Those that `estimate` describes."""
+    cells = scored.cells
+    unseen = scored.out_of_fold()
+    if cells.groups > 1:
+        unseen = smoothed(unseen, compiled, probabilities_of(unseen), compiled.cells(cells.examples))
+    # A user's probabilities may be far from true, and ours are not those within a group.
+    goal = compiled.goal.index[compiled.goal.index >= 0] % len(compiled.rates)
+    names_columns = any(compiled.rates[i].where or compiled.rates[i].reference for i in goal.unique())
+    if scored.model.scorer.label is not None or cells.classes > 2 or names_columns:
+        return [scored.rows, unseen]
+    positive = probabilities_of(scored.rows)[:, cells.groups :].double().sum(1) / WHOLE
+    sample = torch.from_numpy(cells.order[:: -(-len(cells.order) // _EXPECTED_ROWS)].copy())
+    return [scored.rows, unseen, with_expected_labels(scored.rows, positive.clamp(max=1), sample)]
+
+
+def _search(
+    compiled: CompiledProblem, scored: Scored, rows: Rows, examples: Labels, give: Tensor | None = None
+) -> Responses:
+    respond = _Responder(compiled, rows, examples)
+    found = best_responses(compiled, respond.row_counts, respond, _PATIENCE, give)
+    if compiled.output.width > 1 or not is_worth_every_cut(compiled, found.terms):
+        return found
+    head = _plain_head(compiled, scored.model.scorer)
+    edge, terms = best_cut(compiled, respond.probabilities @ head[0, :-1], respond.labels)
+    head[0, -1] = -edge
+    return found.with_member(head, terms)
+
+
+def _pool(compiled: CompiledProblem, scored: Scored, responses: Responses) -> tuple[Pool, Tensor]:
+    """The plain head and the `responses`, as counted on the training rows; and each one's multipliers."""
+    scorer = scored.model.scorer
+    heads = torch.cat([_plain_head(compiled, scorer)[None], responses.parameters])
+    members = _members(compiled, scorer, heads, scored.cells.x)
+    terms = compiled.terms(count_members(members, compiled, scored.rows))
+    return Pool.of(members, terms), pad(responses.multipliers, (0, 0, 1, 0))
 
 
 class _Responder:
-    """Gives the best head for costs, on all the `sets` of rows together."""
+    """Gives the best head for costs. `examples` has a row for each probability, in each copy of the rows."""
 
-    def __init__(self, compiled: CompiledProblem, sets: list[Rows], places: Tensor) -> None:
+    def __init__(self, compiled: CompiledProblem, rows: Rows, examples: Labels) -> None:
         self.compiled = compiled
-        self.labels = Labels.join([rows.labels for rows in sets])
-        self.places = places
-        self.probabilities = torch.cat([probabilities_of(rows) for rows in sets]).double()
+        self.labels = rows.labels
+        self.probabilities = probabilities_of(rows).double()
+        self.places = compiled.cells(examples).view(-1, self.probabilities.shape[1])
         self.cell = compiled.cells(self.labels)
         self.row_counts = compiled.row_counts(self.labels)
 
     def __call__(self, costs: Tensor) -> tuple[Tensor, Tensor]:
-        head = whole_heads(pad(-costs[self.places].T, (0, 1)))
+        head = whole_heads(pad(-costs[self.places].sum(0).T, (0, 1)))
         weight = head[:, :-1]
         if self.compiled.output.kind == "multiclass":
             decisions = (self.probabilities @ weight.T).argmax(1, keepdim=True)

@@ -22,8 +22,10 @@ class RawTest(NamedTuple):
 Translation = Callable[[RawTest], tuple[int, float | np.ndarray]]
 
 
-def histogram_trees(model: Any, translate: Translation, rounds: int | None = None) -> list[list[Node]]:
-    """For each of the model's outputs, its baseline and the trees of its first `rounds`."""
+def histogram_trees(
+    model: Any, translate: Translation, rounds: int | None = None, scale: float = 1.0
+) -> list[list[Node]]:
+    """For each of the model's outputs, its baseline and the trees of its first `rounds`, times `scale`."""
     is_category = (
         np.zeros(model.n_features_in_, bool) if model.is_categorical_ is None else model.is_categorical_
     )
@@ -33,7 +35,7 @@ def histogram_trees(model: Any, translate: Translation, rounds: int | None = Non
     def read(predictor: Any, nodes: list[dict[str, Any]], index: int) -> Node:
         node = nodes[index]
         if node["is_leaf"]:
-            return node["value"]
+            return scale * node["value"]
         place = node["feature_idx"]
         test = RawTest(column_at[place], node["num_threshold"], None, None, bool(node["missing_go_to_left"]))
         if node["is_categorical"]:
@@ -46,7 +48,9 @@ def histogram_trees(model: Any, translate: Translation, rounds: int | None = Non
         children = (read(predictor, nodes, node[side]) for side in ("left", "right"))
         return Split(*translate(test), *children)
 
-    outputs: list[list[Node]] = [[baseline] for baseline in model._baseline_prediction.ravel().tolist()]
+    outputs: list[list[Node]] = [
+        [scale * baseline] for baseline in model._baseline_prediction.ravel().tolist()
+    ]
     for predictors in model._predictors[:rounds]:
         for trees, predictor in zip(outputs, predictors, strict=True):
             names = predictor.nodes.dtype.names

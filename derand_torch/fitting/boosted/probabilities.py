@@ -1,31 +1,56 @@
 """Fits the scorer that heads share: each row's probability of being in each cell."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError
-from derand_torch.fitting.boosted.boosting import Table, boost
-from derand_torch.fitting.boosted.trees import Node, compile_forest, given
+from derand_torch.fitting.boosted.boosting import FOLDS, Table, boost
+from derand_torch.fitting.boosted.smoothing import row_weights
+from derand_torch.fitting.boosted.trees import Node, compile_forest, given, words_of
 from derand_torch.kernels.forest import Columns
+from derand_torch.kernels.hashing import fingerprint, mix
 from derand_torch.kernels.heads import CellProbabilities, LabelModel
+from derand_torch.kernels.inputs import chunks
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.rows import Rows
 
 MAX_PROBABILITIES = 1_024  # a row has one for each label and group
 MAX_ALL_PROBABILITIES = 2**28  # of all rows, which is 1 GB
 
-_LABEL_TREES = 1_000  # of the trial, over all classes
+_LABEL_TREES = 1_000  # of one fold's model, over all classes
 _MOST_LABEL_ROUNDS = 120
-_GROUP_TREES = 600  # over all labels and groups
-_MOST_GROUP_ROUNDS = 40
+_GROUP_TREES = 400  # likewise, over all labels and groups
+_MOST_GROUP_ROUNDS = 30
 _GROUP_VALUES = 2**24  # its few trees gain little from more, and scikit-learn copies them several times
 _FEWEST_GROUP_ROWS = 100_000
 _ODDS_STEPS = 30
-_FOLDS = 3
+
+
+@dataclass(frozen=True)
+class FoldedScorer:
+    """A `scorer` whose forest is the mean of the folds' models. `folds` says whose each of its words is."""
+
+    scorer: CellProbabilities
+    folds: Tensor
+
+    def out_of_fold(self, cells: "Cells") -> tuple[Tensor, Tensor]:
+        """The `factors` of every training row, each from the trees that have not seen the row."""
+        rows = [torch.from_numpy(np.flatnonzero(cells.fold == each)) for each in range(FOLDS)]
+        parts = [self._of_fold(each).factors(cells.x[own]) for each, own in enumerate(rows)]
+        back = torch.cat(rows).argsort()
+        of_label, of_group = (torch.cat(factor)[back] for factor in zip(*parts, strict=True))
+        return of_label, of_group
+
+    def _of_fold(self, fold: int) -> CellProbabilities:
+        forest = self.scorer.forest
+        own = self.folds == fold
+        words = [int(of_output.sum()) for of_output in own.split(forest.words)]
+        alone = forest.replace(masks=forest.masks[:, own], values=FOLDS * forest.values[own], words=words)
+        return self.scorer.replace(forest=alone)
 
 
 @dataclass(frozen=True)
@@ -46,50 +71,39 @@ class ScorerRecipe:
         numbers = [feature for feature in range(features) if feature not in hot]
         return Columns(torch.tensor(numbers, dtype=torch.long), [list(run) for run in self.runs])
 
-    def fit(self, cells: "Cells", rows: np.ndarray | slice = slice(None)) -> CellProbabilities:
-        """On those `rows` of `cells`. The odds are left at one."""
-        table = Table.of(cells.x[rows], self.columns(cells.x.shape[1]), cells.weights(rows))
-        y = cells.y[rows].numpy()
-        group = cells.group[rows].numpy()
-        outputs: list[Sequence[Node]] = []
+    def fit(self, cells: "Cells") -> FoldedScorer:
+        """The odds are left at one."""
+        table = Table.of(cells.x, self.columns(cells.x.shape[1]), cells.labels.weight)
+        by_fold = self._group_trees(table, cells)
         if self.label is None:
+            rows = cells.order
             most = min(_LABEL_TREES, _MOST_LABEL_ROUNDS * _trees_a_round(cells.classes))
-            outputs += boost(table, y, cells.classes, most_trees=most, refit=True, seed=self.seed)
-        outputs += self._group_trees(table, y, group, cells)
+            of_label = boost(table[rows], cells.y.numpy()[rows], cells.classes, cells.fold[rows], most)
+            by_fold = [label + group for label, group in zip(of_label, by_fold, strict=True)]
+        outputs = [
+            [(fold, tree) for fold, trees in enumerate(output) for tree in trees]
+            for output in zip(*by_fold, strict=True)
+        ]
+        forest = compile_forest([[tree for _, tree in output] for output in outputs], table.columns)
+        folds = [fold for output in outputs for fold, tree in output for _ in range(words_of(tree))]
         odds = torch.ones(cells.classes, dtype=torch.float64)
-        return CellProbabilities(compile_forest(outputs, table.columns), self.label, odds, cells.groups)
+        return FoldedScorer(CellProbabilities(forest, self.label, odds, cells.groups), torch.tensor(folds))
 
-    def _group_trees(
-        self, table: Table, y: np.ndarray, group: np.ndarray, cells: "Cells"
-    ) -> list[list[Node]]:
-        """For each label and group. The label is one more column, so a rare label learns from the others."""
+    def _group_trees(self, table: Table, cells: "Cells") -> list[list[list[Node]]]:
+        """For each fold, label and group. The label is one more column, so a rare one learns from others."""
         most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(cells.groups))
         count = max(_FEWEST_GROUP_ROWS, _GROUP_VALUES // len(table.columns))
-        rows = np.sort(np.random.default_rng(self.seed).permutation(len(y))[:count])
-        by_group = boost(
-            table[rows].with_codes(y[rows], cells.classes),
-            group[rows],
-            cells.groups,
-            most_trees=most,
-            refit=False,
-            seed=self.seed,
-        )
+        rows = cells.order[np.sort(np.random.default_rng(self.seed).permutation(len(cells.order))[:count])]
+        with_label = table[rows].with_codes(cells.y.numpy()[rows], cells.classes)
         column = len(table.columns)
         return [
-            [given(tree, column, label) for tree in trees]
-            for label in range(cells.classes)
-            for trees in by_group
+            [
+                [given(tree, column, label) for tree in trees]
+                for label in range(cells.classes)
+                for trees in by_group
+            ]
+            for by_group in boost(with_label, cells.group.numpy()[rows], cells.groups, cells.fold[rows], most)
         ]
-
-    def out_of_fold(self, cells: "Cells") -> tuple[Tensor, Tensor]:
-        """The `factors` of every row, each from a scorer that has not seen the row."""
-        fold = np.random.default_rng(self.seed).permutation(len(cells.y)) % _FOLDS
-        if cells.key is not None:
-            fold = fold[np.unique(cells.key.numpy(), return_inverse=True)[1]]
-        parts = [self.fit(cells, fold != each).factors(cells.x[fold == each]) for each in range(_FOLDS)]
-        back = np.argsort(np.argsort(fold, kind="stable"))
-        of_label, of_group = (torch.cat(factor)[back] for factor in zip(*parts, strict=True))
-        return of_label, of_group
 
 
 class Cells:
@@ -98,7 +112,9 @@ class Cells:
     A group here is any combination of the values that the rates name, if some row has it.
 
     Attributes:
-        places: The problem's cell for each of the scorer's `[classes · groups]` probabilities.
+        examples: A row's labels for each of the scorer's `[classes · groups]` probabilities.
+        order: The rows in an order that depends on what they hold, and not on how they came.
+        fold: Each row's. Every cell is dealt out evenly, unless rows that share a key must stay together.
     """
 
     def __init__(self, compiled: CompiledProblem, rows: Rows) -> None:
@@ -116,26 +132,39 @@ class Cells:
             raise DerandError(
                 "Boosting and smoothing are for classifiers. For a regression, use a linear or MLP model."
             )
-        labels = rows.labels.map(Tensor.cpu)
+        self.labels = rows.labels.map(Tensor.cpu)
         self.x = tensors[0].cpu().float()
-        self.y = labels.y.long()
-        self.key = labels.key
-        self._weight = labels.weight
+        self.y = self.labels.y.long()
         self.classes = compiled.output.classes
-        present, self.group = (compiled.cells(labels) // self.classes).unique(return_inverse=True)
-        self.groups = len(present)
+        cell = compiled.cells(self.labels).numpy()
+        _, first, group = np.unique(cell // self.classes, return_index=True, return_inverse=True)
+        self.group = torch.from_numpy(group)
+        self.groups = len(first)
         _check_size(len(self.y), self.classes, self.groups)
-        self.places = (torch.arange(self.classes)[:, None] + self.classes * present).flatten()
+        y = torch.arange(self.classes).repeat_interleave(self.groups)
+        self.examples = replace(self.labels[torch.from_numpy(first).repeat(self.classes)], y=y)
 
-    def weights(self, rows: np.ndarray | slice = slice(None)) -> Tensor | None:
-        return None if self._weight is None else self._weight[rows]
+        self._kind = torch.cat([fingerprint([part]) for part in chunks(self.x)]).unique(return_inverse=True)[
+            1
+        ]
+        self.order = np.lexsort([row_weights(self.labels).numpy(), self._kind.numpy(), group, self.y.numpy()])
+        key = self.labels.key
+        place = (
+            np.argsort(self.order) if key is None else mix(key.long()).unique(return_inverse=True)[1].numpy()
+        )
+        self.fold = place % FOLDS
+
+    def alike(self, values: Tensor) -> Tensor:
+        """Each row's `values` as their mean over equal rows, which no model can tell apart."""
+        sums = torch.zeros_like(values).index_add_(0, self._kind, values)
+        return sums[self._kind] / self._kind.bincount()[self._kind, None]
 
     def odds_for(self, of_label: Tensor) -> Tensor:
         """The factors under which these probabilities have the rows' shares of the labels.
 
         Training with class weights, or on other rows, shifts the probabilities of a model in this way.
         """
-        weight = torch.ones_like(of_label[:, 0]) if self._weight is None else self._weight
+        weight = row_weights(self.labels)
         wanted = self.y.bincount(weight, minlength=self.classes)
         odds = torch.ones(self.classes, dtype=torch.float64)
         for _ in range(_ODDS_STEPS):

@@ -101,6 +101,7 @@ def splits_of(node: Node) -> Iterator[Split]:
 
 
 def words_of(tree: Node) -> int:
+    """How many of the kernel's words the tree takes."""
     return sum(1 for _ in splits_of(tree)) // LEAVES + 1
 
 

@@ -28,5 +28,6 @@ def as_trained(pool: Pool, rows: Rows, calibration: Calibration | None = None) -
 
 
 def best_member(pool: Pool, compiled: CompiledProblem) -> Deterministic:
-    """The member with the best objective on the training rows."""
-    return single(pool.members, compiled.loss(pool.terms).argmin()).cpu()
+    """The member with the best objective: on the training rows, or as estimated for new ones."""
+    losses = pool.estimate.compiled.loss(pool.estimate.terms) if pool.estimate else compiled.loss(pool.terms)
+    return single(pool.members, losses.argmin()).cpu()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from derand_torch.fitting.boosted.smoothing import rate_sizes
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.expressions import spell
@@ -48,16 +49,18 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
         )
 
 
-def left_unmet(models: Mapping[str, Deterministic], data: FitData) -> Iterator[str]:
-    """For a model that meets a constraint on smoothed rates, and misses it on the counted ones."""
-    compiled = data.require_compiled("Smoothing")
-    assert data.counted_rows is not None
+def left_unmet(models: Mapping[str, Deterministic], data: FitData, seen: FitData) -> Iterator[str]:
+    """For a model that meets a constraint on the smoothed rates `seen`, and misses it on the counted ones."""
+    compiled, as_seen = (each.require_compiled("Smoothing") for each in (data, seen))
+    rows = data.counted_rows or data.rows
     name, model = list(models.items())[-1]  # the one that stands for a run
-    counted = compiled.terms(count_model(model, compiled, data.counted_rows))
+    counted = compiled.terms(count_model(model, compiled, rows))
+    if compiled.violation(counted) <= 0:
+        return
     excess = compiled.figures(counted).excess
-    smoothed = compiled.figures(compiled.terms(count_model(model, compiled, data.rows))).excess
-    weakest = _weakest(compiled, data.counted_rows.labels, counted)
-    for index in ((excess > 0) & (smoothed < excess)).nonzero()[:_MOST_NOTES, 0].tolist():
+    smoothed = as_seen.figures(as_seen.terms(count_model(model, as_seen, seen.rows))).excess
+    weakest = _weakest(compiled, rows.labels, counted)
+    for index in ((excess > 0) & (smoothed < excess - 1e-9)).nonzero()[:_MOST_NOTES, 0].tolist():
         how = "on purpose" if smoothed[index] <= 0 else "partly on purpose"
         yield (
             f"{name} exceeds {compiled.problem.constraints[index]} by {excess[index]:.3f} on the rows "
@@ -71,13 +74,7 @@ def _weakest(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> dict[i
     """By the index of the constraint. Errors are binomial, on Kish's effective number of rows."""
     limits = compiled.limits[compiled.stated]
     rows = compiled.counts(compiled.row_counts(replace(labels, weight=None))).perfect
-    effective = rows
-    if labels.weight is not None:
-        total = compiled.counts(compiled.row_counts(labels)).perfect
-        effective = (
-            total.square()
-            / compiled.counts(compiled.row_counts(replace(labels, weight=labels.weight**2))).perfect
-        )
+    effective = rate_sizes(compiled, labels)
     # Pulled towards a half, since two hits in two rows do not show a rate that is certain.
     rate = (compiled.values(terms).nan_to_num(0.5).clamp(0, 1) * effective + 2) / (effective + 4)
     is_share = torch.tensor([each.definition.binomial for each in compiled.rates])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
-from derand_torch.fitting.history import History, by_constraint
+from derand_torch.fitting.history import History
 from derand_torch.fitting.networks import distributed
 from derand_torch.fitting.networks.network import Network
 from derand_torch.fitting.networks.snapshots import Candidates
@@ -16,7 +16,7 @@ from derand_torch.fitting.sampling import MAX_ROWS
 from derand_torch.rates import surrogates
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.labels import Labels
-from derand_torch.solvers.base import Snapshots
+from derand_torch.solvers.base import Snapshots, by_constraint
 from derand_torch.solvers.column_generation import ColumnGeneration
 from derand_torch.solvers.frank_wolfe import FrankWolfe
 from derand_torch.solvers.proxy import AdamProxyLagrangian, ProxyLagrangian
@@ -97,7 +97,7 @@ class Descent:
         """Take the network as it is now, move the multipliers, and return the new point of the history."""
         terms = self.candidates.take(step, averaged)
         self.history.points = [point for point in self.history.points if point["step"] != step]
-        return self.history.add(step, self.compiled, terms, self.solver.multipliers)
+        return self.history.add(step, self.compiled, terms, self.multipliers)
 
     def state_dict(self) -> dict[str, Any]:
         self.candidates.keep_thawed()
