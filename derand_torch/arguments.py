@@ -18,7 +18,7 @@ class Whole:
 
     def __str__(self) -> str:
         if math.isinf(self.high):
-            return f"a whole number above {self.low - 1}"
+            return f"a whole number above {self.low - 1}" if self.low else "a whole number of 0 or more"
         return f"a whole number from {self.low:,} to {self.high:,}"
 
 
@@ -58,6 +58,7 @@ RANGES: dict[str, Whole | Number] = {
     "max_rows": Whole(1),
     "max_snapshots": Whole(1),
     "max_steps": Whole(1),
+    "min_group": Whole(0),
     "seed": Whole(-(2**31), 2**32),
     "seeds": Whole(1, 10_000),
     "slack": Number(0, with_low=True),

@@ -15,7 +15,7 @@ from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.expressions import Constraint, Rate, Sum
-from derand_torch.rates.problem import Problem, columns_of, is_regression
+from derand_torch.rates.problem import Problem, columns_of, group_rules, is_regression
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,8 @@ class Task:
     slack: float = 0.0
     confidence: float | None = None
     smoothing: bool | None = None  # by default, only for boosted trees
+    min_group: int = 0
+    blank_is_group: bool = True
 
     def is_regression(self) -> bool:
         return False
@@ -39,7 +41,14 @@ class Task:
     def problem(self, dataset: Dataset) -> Problem:
         constraints, objective = self.statement(dataset)
         classes = {"label": dataset.schema.classes} if dataset.schema.classes else {}
-        return Problem(constraints, objective=objective, levels=dataset.schema.levels | classes)
+        levels = dataset.schema.levels | classes
+        return Problem(
+            constraints,
+            objective=objective,
+            levels=levels,
+            min_group=self.min_group,
+            blank_is_group=self.blank_is_group,
+        )
 
     def width(self, dataset: Dataset) -> int:
         """How many scores a row gets."""
@@ -52,7 +61,9 @@ class Task:
     def unconstrained(self, dataset: Dataset) -> Problem:
         if self.has_own_objective():
             whole = self.problem(dataset)
-            return Problem(objective=whole.objective, maximize=whole.maximize, levels=whole.levels)
+            return Problem(
+                objective=whole.objective, maximize=whole.maximize, levels=whole.levels, **group_rules(whole)
+            )
         return Problem(objective=squared_error() if self.is_regression() else error())
 
     def calibration(self, dataset: Dataset) -> Calibration | None:

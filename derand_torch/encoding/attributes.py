@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.errors import DerandError, nearest
-from derand_torch.rates.levels import MAX_GROUPS, MISSING_LEVEL
+from derand_torch.rates.levels import MAX_GROUPS, MISSING_LEVEL, blank_groups
 from derand_torch.tables.numerals import plainly
 from derand_torch.tables.text import fold
 from derand_torch.tables.values import TRUTH_WORDS, regrouped, to_levels
@@ -135,7 +135,7 @@ def name_in_row(columns: list[pd.Series], row: int) -> str:
 
 
 def fit_attribute(
-    columns: list[pd.Series], min_size: int = 0, levels_of: LevelsOf = to_levels
+    columns: list[pd.Series], min_size: int = 0, levels_of: LevelsOf = to_levels, blank_is_group: bool = True
 ) -> tuple[Attribute, list[str]]:
     """A file's attribute, with its levels under `min_size` rows merged, and notes on what was done."""
     sources = [str(column.name) for column in columns]
@@ -143,10 +143,15 @@ def fit_attribute(
     sizes = pd.Series(np.bincount(rows), map(fold, names)).groupby(level=0, sort=False).sum()
     shown = {fold(name): name for name in names}
     small = [key for key in sizes.index[sizes < min_size] if key != OTHER_LEVEL]
+    if not blank_is_group:  # merged, they would be part of a group after all
+        small = [key for key in small if not blank_groups([key])]
 
     notes = []
     if len(small) == 1 and OTHER_LEVEL not in shown:  # there is nothing to merge it with
-        notes.append(f"Group {shown[small[0]]!r} has only {sizes[small[0]]} rows, so its rates are noisy.")
+        notes.append(
+            f"Group {shown[small[0]]!r} has only {sizes[small[0]]} rows, so its rates are noisy. "
+            f"task.min_group={min_size} leaves it out of constraints and verdicts."
+        )
         small = []
     merged = set(small)
     kept = {key: name for key, name in shown.items() if key not in merged}

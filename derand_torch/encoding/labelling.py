@@ -22,7 +22,8 @@ from derand_torch.encoding.intake import Columns, columns_in, one_column
 from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.target import Target, unlabelled
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.guarantees.caveats import Training, blank_group
+from derand_torch.guarantees.caveats import Training, blank_group, small_groups
+from derand_torch.rates.groups import groups_of
 from derand_torch.rates.labels import HAS_LABEL, Labels, check_weights
 from derand_torch.rates.problem import Problem, columns_of, named_columns
 from derand_torch.tables.numerals import plain_number
@@ -70,9 +71,13 @@ def for_training(
     sources = sources_given(blank, problem, groups, also=[GROUP])
     schema, labels = labelled(blank, problem, len(y), y, sources)
     problem = in_names_of(schema, problem)
-    for name in named_columns(problem):
-        if name in schema.attributes and (caveat := blank_group(name, problem.levels[name], labels)):
-            warnings.warn(caveat.text, DerandWarning, stacklevel=3)
+    caveats = [
+        blank_group(name, problem, labels) for name in named_columns(problem) if name in schema.attributes
+    ]
+    compared = [name for name in columns_of(problem)[1] if name in labels.attributes]
+    caveats += [small_groups(name, problem, groups_of(problem, name, labels)) for name in compared]
+    for caveat in filter(None, caveats):
+        warnings.warn(caveat.text, DerandWarning, stacklevel=3)
     return schema, problem, weighted(labels, sample_weight)
 
 

@@ -71,6 +71,7 @@ def prepare(
     references: Sequence[str] = (),
     use_groups: bool = False,
     min_group_size: int | None = None,
+    blank_is_group: bool = True,
     key: str | None = None,
     fractions: Sequence[float] = SHARES,
     merge_validation: bool = False,
@@ -115,7 +116,7 @@ def prepare(
         raise DerandError(
             f"Earlier decisions in {references[0]!r} need a target with classes, not a quantity."
         )
-    attributes, notes = fit_attributes(roles, labels, derived, min_group_size)
+    attributes, notes = fit_attributes(roles, labels, derived, min_group_size, blank_is_group)
     headerless = header if is_numbered(header) else list(source.headerless)
     schema = Schema(
         target,

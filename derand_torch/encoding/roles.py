@@ -94,7 +94,11 @@ def assign_roles(
 
 
 def fit_attributes(
-    roles: Roles, labels: pd.DataFrame, derived: dict[str, Derived], min_group_size: int | None
+    roles: Roles,
+    labels: pd.DataFrame,
+    derived: dict[str, Derived],
+    min_group_size: int | None,
+    blank_is_group: bool,
 ) -> tuple[dict[str, Attribute], list[str]]:
     attributes: dict[str, Attribute] = {}
     notes: list[str] = []
@@ -106,14 +110,14 @@ def fit_attributes(
     if roles.groups:
         min_size = min(50, len(labels) // 20) if min_group_size is None else min_group_size
         columns = [label_column(labels, name, derived) for name in roles.groups]
-        group, notes = fit_attribute(columns, min_size, levels_of)
+        group, notes = fit_attribute(columns, min_size, levels_of, blank_is_group)
         if len(group.levels) < 2:
             fix = "Lower dataset.min_group_size." if len(group.codes) > 1 else "Change dataset.groups."
             named = " & ".join(map(repr, roles.groups))
             raise DerandError(
                 f"{named} leaves the single group {group.levels[0]!r}, with none to compare. {fix}"
             )
-        if any(MISSING_LEVEL in name.split(" & ") for name in group.codes):
+        if blank_is_group and any(MISSING_LEVEL in name.split(" & ") for name in group.codes):
             notes.append(
                 f"Rows whose group is empty, ? or NA count under the level {MISSING_LEVEL!r}. "
                 "If NA is a group's name, spell it out in the file."

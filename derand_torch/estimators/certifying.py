@@ -131,7 +131,10 @@ class Audit:
 
     def of_part(self, rows: Tensor | slice, confidence: float, rows_name: str) -> Statement:
         name = self.decided.name
-        measured = Measured(self.compiled, self.decided.decisions[rows], self.labels[rows])
+        compiled = self.compiled
+        if compiled.problem.min_group:  # a group may be small in this part alone
+            compiled = CompiledProblem(compiled.problem, compiled.output, self.labels[rows])
+        measured = Measured(compiled, self.decided.decisions[rows], self.labels[rows])
         found = certificate.certify({name: measured}, confidence, rows_name, self.training)
         return Statement(found.naming({name: self.decided.checksum}))
 

@@ -72,6 +72,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         smoothing: Whether a small group's rates are blended with those that the model predicts for it.
         positive: The positive one of two labels; by default the greater.
         monotone: By column, 1 if a greater value may only raise the score, or -1. `Distill` keeps to it.
+        min_group: Groups with fewer rows are left out of the constraints and of verdicts.
+        blank_is_group: If not, rows whose group is blank count for the objective alone.
 
     Attributes:
         classes_: The labels, sorted.
@@ -92,6 +94,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         smoothing: bool = True,
         positive: Any = None,
         monotone: Mapping[Any, int] | None = None,
+        min_group: int = 0,
+        blank_is_group: bool = True,
     ) -> None:
         self.estimator = estimator
         self.constraints = constraints
@@ -102,6 +106,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.smoothing = smoothing
         self.positive = positive
         self.monotone = monotone
+        self.min_group = min_group
+        self.blank_is_group = blank_is_group
 
     def fit(
         self, X: Any, y: Any, sensitive_features: Any = None, sample_weight: Any = None, **fit_params: Any
@@ -134,7 +140,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         converted = own and _converted(own, X, schema)
         label, schema.features = _label_model(converted, frame, len(classes))
         strategy = distilling.for_table(strategy, schema, self.monotone, own, converted)
-        rows, of_label = _rows(schema, frame, labels, of_label)
+        rows, of_label = _rows(schema, frame, labels, of_label, problem)
         recipe = ScorerRecipe(one_hot_runs(schema), label, seed % 2**32)
         heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
         width = 1 if len(classes) == 2 else len(classes)
@@ -241,7 +247,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return classes
 
     def _problem(self, groups: Columns) -> Problem:
-        problem = Problem(() if self.constraints is None else self.constraints, objective=self.objective)
+        problem = Problem(
+            () if self.constraints is None else self.constraints,
+            objective=self.objective,
+            min_group=self.min_group,
+            blank_is_group=self.blank_is_group,
+        )
         if (named := named_columns(problem)) and not groups:
             raise DerandError(
                 f"The rates need the column {named[0]!r}. Call fit(X, y, sensitive_features=...)."
@@ -296,7 +307,7 @@ def _label_model(
 
 
 def _rows(
-    schema: Schema, frame: pd.DataFrame, labels: Labels, of_label: Tensor | None
+    schema: Schema, frame: pd.DataFrame, labels: Labels, of_label: Tensor | None, problem: Problem
 ) -> tuple[Rows, Tensor | None]:
     """The encoded rows, or a weighted sample if they are too large; and their part of `of_label`."""
     size = max(1, MAX_BYTES // (4 * len(schema.feature_names)))
@@ -306,7 +317,7 @@ def _rows(
         x = torch.from_numpy(schema.feature_matrix(frame.iloc[part])[0])
         return Inputs((x,), scores=None if of_label is None else of_label[part]), labels[part]
 
-    rows = gather(map(batch, range(0, len(frame), size)), len(frame))
+    rows = gather(map(batch, range(0, len(frame), size)), len(frame), min_group=problem.min_group)
     if rows.is_sample:
         message = (
             f"The features exceed {MAX_BYTES / 2**30:g} GB, so the constraints are met on a weighted sample "

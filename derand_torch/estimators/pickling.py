@@ -32,6 +32,7 @@ def packed(state: State) -> State:
 def unpacked(state: State) -> State:
     state = packed(_from_release(state)) if "_outside" in state else dict(state)
     state.setdefault("monotone", None)
+    state = {"min_group": 0, "blank_is_group": True} | state
     state |= {name: _from_problems(state[name]) for name in ("constraints", "objective")}
     if content := state.pop("model", None):
         state["_model"] = model_of(content | {"module": unflatten(*content["module"])})

@@ -18,8 +18,13 @@ MAX_BYTES = 2**30
 _FLOOR = 200  # rows of each label and group that a sample keeps, however rare they are
 
 
-def gather(batches: Iterable[Batch], max_rows: int = MAX_ROWS, by_label: bool = True) -> Rows:
-    """If rows are left out, the weights of those kept add up to the true total of each label and group."""
+def gather(
+    batches: Iterable[Batch], max_rows: int = MAX_ROWS, by_label: bool = True, min_group: int = 0
+) -> Rows:
+    """If rows are left out, the weights of those kept add up to the true total of each label and group.
+
+    No group is thinned to fewer rows than `min_group`.
+    """
     held: list[Batch] = []
     count = 0
     limit = 0
@@ -31,7 +36,7 @@ def gather(batches: Iterable[Batch], max_rows: int = MAX_ROWS, by_label: bool = 
         held.append((inputs, labels))
         count += len(labels)
         if count > limit:
-            sample = _Sample(limit, by_label) if sample is None else sample
+            sample = _Sample(limit, by_label, min_group) if sample is None else sample
             sample.add(held)
             held = []
             count = 0
@@ -59,9 +64,10 @@ def _totals(stratum: Tensor, labels: Labels) -> Tensor:
 class _Sample:
     """Every row draws a priority. The lowest stay: `limit` overall, and a floor in each stratum."""
 
-    def __init__(self, limit: int, by_label: bool) -> None:
+    def __init__(self, limit: int, by_label: bool, min_group: int) -> None:
         self.limit = limit
         self.by_label = by_label
+        self.min_group = min_group
         self.seen = 0
         self.totals: Counter[int] = Counter()  # of each stratum's weights
         self.kept: list[tuple[Inputs, Labels, Tensor]] = []
@@ -81,7 +87,7 @@ class _Sample:
         starts = torch.searchsorted(stratum[order], stratum[order])
         rank = torch.empty_like(order)
         rank[order] = torch.arange(len(order), device=order.device) - starts
-        floor = max(1, min(_FLOOR, self.limit // len(self.totals)))
+        floor = max(1, self.min_group, min(_FLOOR, self.limit // len(self.totals)))
         stays = (priority <= priority.kthvalue(min(self.limit, len(priority))).values) | (rank < floor)
         parts = stays.split([len(labels) for _, labels, _ in self.kept])
         self.kept = [

@@ -1,17 +1,20 @@
 """What a verdict leaves out or rests on, counted so that it can be stated beside the verdict."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from derand_torch.guarantees.measured import Measured, uses_labels
+from derand_torch.rates.groups import NO_GROUP, Groups, groups_of, listed
 from derand_torch.rates.labels import HAS_LABEL, Labels
 from derand_torch.rates.levels import MISSING_LEVEL, blank_groups
-from derand_torch.rates.problem import columns_of
+from derand_torch.rates.problem import Problem, columns_of
 
 _MOST_NAMES = 5
+_STRAY_ROWS = 10  # a group with fewer is more likely a slip than a population
+_USUAL_MIN_GROUP = 30
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,46 @@ def caveats_of(measured: Measured, training: Training) -> list[Caveat]:
         "too good and prove nothing about new rows. Use rows that training did not see, such as those that "
         "a run's splits.csv calls test."
     )
-    return [
-        each for each in (Caveat("training rows", training.reused_rows, text), *found) if each and each.rows
-    ]
+    counted = (each for each in (Caveat("training rows", training.reused_rows, text), *found) if each)
+    return [*(each for each in counted if each.rows), *_of_small_groups(measured)]
 
 
-def blank_group(name: str, levels: Sequence[str], labels: Labels) -> Caveat | None:
-    rows = labels.count(_are_in(labels.attributes[name], blank_groups(levels)))
-    text = f"{rows:,} rows have no {name}. They count as a group of their own, named {MISSING_LEVEL!r}."
-    return Caveat("groups", rows, text) if rows else None
+def blank_group(name: str, problem: Problem, labels: Labels) -> Caveat | None:
+    rows = labels.count(_are_in(labels.attributes[name], blank_groups(problem.levels[name])))
+    if not rows:
+        return None
+    if not problem.blank_is_group:
+        return Caveat("groups", rows, f"{rows:,} rows have no {name}, so no gap covers them.", True)
+    text = (
+        f"{rows:,} rows have no {name}. They count as a group of their own, named {MISSING_LEVEL!r}. To keep "
+        "them for the objective alone, set task.blank_is_group=false (in Python, blank_is_group=False)."
+    )
+    return Caveat("groups", rows, text)
+
+
+def small_groups(name: str, problem: Problem, groups: Groups) -> Caveat | None:
+    text = (
+        f"With fewer rows than min_group={problem.min_group:,}, these values of {name} are left out of the "
+        f"constraints and verdicts: {listed(groups.small)}."
+    )
+    return Caveat("groups", sum(groups.small.values()), text) if groups.small else None
+
+
+def _of_small_groups(measured: Measured) -> Iterator[Caveat]:
+    """A group without any of these rows is named too."""
+    problem = measured.compiled.problem
+    for name, groups in measured.compiled.groups.items():
+        if left_out := small_groups(name, problem, groups):
+            yield left_out
+        here = groups_of(problem, name, measured.labels).compared
+        stray = {group: rows for group in groups.compared if (rows := here.get(group, 0)) < _STRAY_ROWS}
+        if not problem.min_group and stray and sum(rows >= _USUAL_MIN_GROUP for rows in here.values()) > 1:
+            text = (
+                f"These values of {name} have too few rows here to prove any gap: {listed(stray)}. "
+                f"task.min_group={_USUAL_MIN_GROUP} leaves such groups out of constraints and verdicts "
+                "(in an audit, --min-group; in Python, min_group=)."
+            )
+            yield Caveat("groups", sum(stray.values()), text)
 
 
 def _of_labels(measured: Measured, training: Training) -> Iterator[Caveat]:
@@ -85,19 +119,25 @@ def _of_groups(measured: Measured, training: Training) -> Iterator[Caveat | None
     labels = measured.labels
     problem = measured.compiled.problem
     picked, compared, references = columns_of(problem)
-    for name in sorted({*picked, *compared} & problem.levels.keys() - set(references)):
-        levels = problem.levels[name]
+    for name in sorted({*picked, *compared} - set(references)):
         codes = labels.attributes[name]
-        yield blank_group(name, levels, labels)
-
-        rows = labels.count(codes < 0)
-        yield Caveat("groups", rows, f"{rows:,} rows are in no {name}, so no limit on it covers them.", True)
+        levels = problem.levels.get(name)
+        groups = measured.compiled.groups.get(name)
+        if levels is not None or (groups and NO_GROUP not in groups.compared):
+            rows = labels.count(codes < 0 if levels else codes == NO_GROUP)
+            text = f"{rows:,} rows are in no {name}, so no limit on it covers them."
+            yield Caveat("groups", rows, text, is_partial=True)
+        if levels is None:
+            continue
+        yield blank_group(name, problem, labels)
 
         is_new = codes >= training.levels.get(name, len(levels))
+        if groups:
+            is_new &= _are_in(codes, [levels.index(str(group)) for group in groups.compared])
         rows = labels.count(is_new)
         new = [repr(levels[code]) for code in codes[is_new].unique().tolist()]
-        listed = ", ".join(new[:_MOST_NAMES] + ["..."] * (len(new) > _MOST_NAMES))
-        text = f"{rows:,} rows have a {name} that training did not see: {listed}. Each counts as a group."
+        some = ", ".join(new[:_MOST_NAMES] + ["..."] * (len(new) > _MOST_NAMES))
+        text = f"{rows:,} rows have a {name} that training did not see: {some}. Each counts as a group."
         yield Caveat("groups", rows, text)
 
         if (level := training.merged.get(name)) is not None:

@@ -23,9 +23,9 @@ from derand_torch.rates.cells import ROWS, column, tally
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.counting import cells_of, count_events, count_matrix, edges_of, events_of
 from derand_torch.rates.expressions import Basic, spell
+from derand_torch.rates.groups import groups_of, require_enough
 from derand_torch.rates.inequalities import Inequalities, inequalities
 from derand_torch.rates.labels import Labels, check_labels
-from derand_torch.rates.levels import groups_of
 from derand_torch.rates.linear_forms import largest
 from derand_torch.rates.problem import Problem, columns_of, output_of, rates_of
 
@@ -52,7 +52,7 @@ class Figures:
 
 
 class CompiledProblem:
-    """`labels` tell which groups exist; they need not be all rows.
+    """`labels` tell which groups exist; they need not be all rows, unless the problem has a `min_group`.
 
     Attributes:
         rates: The basic rates, in the order of every `[rates]` axis.
@@ -79,7 +79,10 @@ class CompiledProblem:
                 f"The levels name {len(classes)} classes, but the scores stand for {output.classes}. "
                 "Give one score for each class."
             )
-        linear = inequalities(problem, {name: groups_of(levels, name, labels) for name in compared}, classes)
+        self.groups = {name: groups_of(problem, name, labels) for name in compared}
+        linear = inequalities(
+            problem, {name: list(each.compared) for name, each in self.groups.items()}, classes
+        )
         self._adopt(linear)
         self.absent = torch.zeros(len(self.rates), dtype=torch.bool)
         self._set_counting()
@@ -98,6 +101,8 @@ class CompiledProblem:
             raise DerandError(
                 "sample_weight is 0 in every training row, from row 0 on. Give some a weight above 0."
             )
+        for name, groups in self.groups.items():
+            require_enough(self.problem, name, groups)
         absent = self.counts(self.row_counts(labels)).perfect == 0
         if not absent.any():
             return self

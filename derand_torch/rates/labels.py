@@ -64,6 +64,11 @@ class Labels:
         """How many rows those that are `marked` stand for."""
         return int(self.times[marked].sum())
 
+    def counts_by(self, codes: Tensor) -> dict[int, int]:
+        """How many rows have each of the `codes` that occur."""
+        distinct, rows = codes.unique(return_counts=True)
+        return dict(zip(distinct.tolist(), rows.tolist(), strict=True))
+
     def __len__(self) -> int:
         return len(self.y)
 

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from derand_torch.errors import DerandError, nearest
-from derand_torch.rates.cells import column
 from derand_torch.rates.expressions import Value, spell
-from derand_torch.rates.labels import Labels
 
 MAX_GROUPS = 256
 MISSING_LEVEL = "missing"  # the group of rows whose own is blank
@@ -41,20 +39,6 @@ def code_of(levels: Levels, name: str, value: Value) -> int:
     if not isinstance(value, str) and value in (numbers := [_number(known) for known in names]):
         return numbers.index(value)
     raise DerandError(f"{name!r} has no value {value!r}. {nearest(value, names)}")
-
-
-def groups_of(levels: Levels, name: str, labels: Labels) -> list[Value]:
-    """The groups that a gap runs over: the column's names, or else the numbers that the rows hold."""
-    codes = column(labels, name).long()
-    groups: Sequence[Value] = levels[name] if name in levels else codes.unique().tolist()
-    if len(groups) > MAX_GROUPS:
-        raise DerandError(f"{name!r} has {len(groups):,} groups, and the limit is {MAX_GROUPS}. Merge some.")
-    if name in levels and (codes >= len(groups)).any():
-        raise DerandError(
-            f"{name!r} holds {int(codes.max())}, but its levels name only 0 to {len(groups) - 1}. "
-            "Name every group, or give -1 to rows that are in none."
-        )
-    return list(groups)
 
 
 def blank_groups(names: Sequence[str]) -> list[int]:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from derand_torch.arguments import checked
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.devices import has_float64
 from derand_torch.kernels.output import Output
@@ -38,6 +39,8 @@ class Problem:
         levels: Names for the numbered values of columns, such as `{"group": ["Female", "Male"]}`.
             The entry "label" names the classes.
         subject_to: Further constraints as text, for a YAML file, which passes everything by keyword.
+        min_group: Gaps and worst cases leave out the groups that have fewer rows.
+        blank_is_group: If not, they also leave out the rows whose group is blank.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class Problem:
         maximize: bool | None = None,
         levels: Mapping[str, Sequence[Any]] | None = None,
         subject_to: str | Sequence[str] = (),
+        min_group: int = 0,
+        blank_is_group: bool = True,
     ) -> None:
         self.constraints = list(islice(_flatten([constraints, subject_to]), MAX_CONSTRAINTS + 1))
         if len(self.constraints) > MAX_CONSTRAINTS:
@@ -68,6 +73,10 @@ class Problem:
         if isinstance(objective, ClassMean) and not self.maximize:
             raise DerandError(f"{objective} is a mean of accuracies, so it can only be maximised.")
         self.levels = {column: _names(column, names) for column, names in (levels or {}).items()}
+        self.min_group = checked("min_group", min_group)
+        if not isinstance(blank_is_group, bool):
+            raise DerandError(f"blank_is_group is true or false, not {blank_is_group!r}.")
+        self.blank_is_group = blank_is_group
 
     def __call__(
         self,
@@ -180,17 +189,27 @@ def named_columns(problem: Problem) -> list[str]:
     return sorted(set().union(*columns_of(problem)))
 
 
+def group_rules(problem: Problem) -> dict[str, Any]:
+    """The arguments that leave groups out, where they are in use."""
+    small = {"min_group": problem.min_group} if problem.min_group else {}
+    return small | ({} if problem.blank_is_group else {"blank_is_group": False})
+
+
 def to_json(problem: Problem) -> dict[str, Any]:
     return {
         "constraints": [str(constraint) for constraint in problem.constraints],
         "objective": str(problem.objective),
         "maximize": problem.maximize,
         "levels": problem.levels,
+        **group_rules(problem),
     }
 
 
 def from_json(stored: Mapping[str, Any]) -> Problem:
-    return Problem(stored["constraints"], **{k: stored[k] for k in ("objective", "maximize", "levels")})
+    rules = {name: stored[name] for name in ("min_group", "blank_is_group") if name in stored}
+    return Problem(
+        stored["constraints"], **{k: stored[k] for k in ("objective", "maximize", "levels")}, **rules
+    )
 
 
 def _flatten(constraints: Any) -> Iterator[Constraint]:

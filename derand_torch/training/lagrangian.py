@@ -196,7 +196,9 @@ class Lagrangian(L.Callback):
 
         def read(source: Pass) -> Rows:
             with stage("Gathering the rows"):
-                own = gather(recorder.batches(source), self._max_rows, not is_regression(problem))
+                own = gather(
+                    recorder.batches(source), self._max_rows, not is_regression(problem), problem.min_group
+                )
                 return distributed.pooled(own)
 
         if is_held_out:
@@ -248,7 +250,9 @@ class Lagrangian(L.Callback):
     def _search(self, trainer: L.Trainer, module: Searching) -> None:
         def read(source: Pass) -> Rows:
             batches = map(module.rows_in, source.batches())
-            return gather(batches, module.max_rows, not is_regression(module.problem))
+            return gather(
+                batches, module.max_rows, not is_regression(module.problem), module.problem.min_group
+            )
 
         rows = read(training_pass(trainer))
         data = pipeline.prepare(module.problem, module.outputs, rows, lambda: read(validation_pass(trainer)))

@@ -17,6 +17,7 @@ from derand_torch.kernels.output import Output
 from derand_torch.rates.cells import column
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.counting import edges_of, events_of
+from derand_torch.rates.groups import groups_of, numbered_groups
 from derand_torch.rates.labels import Labels, check_labels, score_matrix
 from derand_torch.rates.problem import Problem, columns_of, output_of
 
@@ -25,7 +26,7 @@ _MISSING_ROWS = 5  # that a normal curve would put beyond 0 and 1; none are ther
 
 
 class _Counts(Metric):
-    """Keeps one line for each kind of row seen: its label and columns, then its events and its rows.
+    """Keeps one line for each kind of row seen: its label and columns, then its events, weight and rows.
 
     So the groups need not be known beforehand, and the state does not grow with the rows.
     """
@@ -62,7 +63,7 @@ class _Counts(Metric):
         kinds = [each.double() for each in (label, *labels.attributes.values())]
         counts = torch.column_stack([events, ones])
         lines = torch.column_stack(
-            [*kinds, counts if labels.weight is None else counts * labels.weight[:, None]]
+            [*kinds, counts if labels.weight is None else counts * labels.weight[:, None], ones]
         )
         if self.lines and self.lines[0].shape[1] != lines.shape[1]:
             raise DerandError("The number of scores a row has changed. Call reset() between models.")
@@ -76,22 +77,27 @@ class _Counts(Metric):
         if not len(self.lines):
             raise DerandError(f"{type(self).__name__} has seen no rows. Call update() first.")
         lines = dim_zero_cat(self.lines).cpu().double()
-        # A gap needs two groups. Where only one has been seen, an empty second one makes it NaN.
-        spare = torch.zeros_like(lines[:1])
+        # A gap needs two groups. Where fewer have been seen, empty ones make it NaN.
+        spare = torch.zeros_like(lines[:1]).repeat(2, 1)
         for index, name in enumerate(self._columns, 1):
+            codes = lines[:, index].long().unique().tolist()
             lone = name in self._compared and name not in self._problem.levels
-            lone = lone and name not in self._references and len(lines[:, index].unique()) == 1
-            spare[0, index] = lines[0, index] + lone
-        kinds, counts = torch.cat([lines, spare]).tensor_split([1 + len(self._columns)], dim=1)
+            lone = lone and name not in self._references and len(numbered_groups(codes)) < 2
+            spare[:, index] = codes[-1] + lone * torch.arange(1, 3)
+        lines = lines if spare[0].equal(spare[1]) else torch.cat([lines, spare])
+        kinds, counts, rows = lines.tensor_split([1 + len(self._columns), -1], dim=1)
         y, *values = kinds.long().unbind(1)
         labels = Labels(y, dict(zip(self._columns, values, strict=True)))
-        compiled = self._compiled_for(labels, counts.shape[1] - 1 - len(self._edges))
+        # As many rows of each kind as it takes to tell whether its groups are small.
+        repeats = rows[:, 0].long().clamp(1, max(1, self._problem.min_group))
+        enough = labels[torch.repeat_interleave(repeats)]
+        compiled = self._compiled_for(enough, counts.shape[1] - 1 - len(self._edges))
         table = counts.new_zeros(compiled.cells.count, counts.shape[1])
         return compiled.figures(compiled.terms(table.index_add_(0, compiled.cells(labels), counts)))
 
     def _compiled_for(self, labels: Labels, width: int) -> CompiledProblem:
         """Built again only when the groups change."""
-        key = width, [labels.attributes[name].unique().tolist() for name in self._compared]
+        key = width, [list(groups_of(self._problem, name, labels).compared) for name in self._compared]
         if self._compiled is None or self._compiled[0] != key:
             self._compiled = key, CompiledProblem(self._problem, output_of(self._problem, width), labels)
         return self._compiled[1]

@@ -33,7 +33,7 @@ def test_uneven_batches_that_lack_groups_add_up_exactly_in_constant_memory():
     for rows in group.argsort().split([1, 2, 97, 200, 300]):
         metrics(SCORES[rows], Y[rows], group[rows])
     assert plain(metrics.compute()) == expected(SCORES, group=group)
-    assert [lines.shape for lines in metrics["Violation"].lines] == [(2 * 4, 4)]
+    assert [lines.shape for lines in metrics["Violation"].lines] == [(2 * 4, 5)]
     metrics.reset()
     metrics.update((SCORES[:50] > 0).long(), Y[:50], group=GROUP[:50])
     assert plain(metrics.compute()) == expected(SCORES[:50], Y[:50], GROUP[:50])

@@ -43,8 +43,9 @@ class Setup:
     def at_slack(self, slack: float) -> "Setup":
         """The rates stay the same, so members counted for one slack can be mixed for another."""
         task = replace(self.task, slack=slack)
-        some_labels = self.rows["train"].labels[:1000]  # the problem's levels already name every group
-        compiled = CompiledProblem(task.problem(self.dataset), self.compiled.output, some_labels)
+        compiled = CompiledProblem(
+            task.problem(self.dataset), self.compiled.output, self.rows["train"].labels
+        )
         return replace(self, task=task, compiled=compiled)
 
 
@@ -83,7 +84,8 @@ def build_dataset(config: Config, task: Task) -> Dataset:
         columns=columns,
         references=references,
         use_groups=node["use_groups"] or config["model"].get("by_group", False),
-        min_group_size=node["min_group_size"],
+        min_group_size=0 if task.min_group and node["min_group_size"] is None else node["min_group_size"],
+        blank_is_group=task.blank_is_group,
         key=_name(node.get("key")),
         fractions=split if isinstance(split, list) else SHARES,
         merge_validation=boosted,
