@@ -66,7 +66,8 @@ class Labels:
 
     def counts_by(self, codes: Tensor) -> dict[int, int]:
         """How many rows have each of the `codes` that occur."""
-        distinct, rows = codes.unique(return_counts=True)
+        distinct, places = codes.unique(return_inverse=True)
+        rows = torch.zeros_like(distinct).index_add_(0, places, self.times)
         return dict(zip(distinct.tolist(), rows.tolist(), strict=True))
 
     def __len__(self) -> int:

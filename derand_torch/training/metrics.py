@@ -18,7 +18,7 @@ from derand_torch.rates.cells import column
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.counting import edges_of, events_of
 from derand_torch.rates.groups import groups_of, numbered_groups
-from derand_torch.rates.labels import Labels, check_labels, score_matrix
+from derand_torch.rates.labels import TIMES, Labels, check_labels, score_matrix
 from derand_torch.rates.problem import Problem, columns_of, output_of
 
 _NEAR_AN_END = 0.02
@@ -87,11 +87,8 @@ class _Counts(Metric):
         lines = lines if spare[0].equal(spare[1]) else torch.cat([lines, spare])
         kinds, counts, rows = lines.tensor_split([1 + len(self._columns), -1], dim=1)
         y, *values = kinds.long().unbind(1)
-        labels = Labels(y, dict(zip(self._columns, values, strict=True)))
-        # As many rows of each kind as it takes to tell whether its groups are small.
-        repeats = rows[:, 0].long().clamp(1, max(1, self._problem.min_group))
-        enough = labels[torch.repeat_interleave(repeats)]
-        compiled = self._compiled_for(enough, counts.shape[1] - 1 - len(self._edges))
+        labels = Labels(y, dict(zip(self._columns, values, strict=True)) | {TIMES: rows[:, 0].long()})
+        compiled = self._compiled_for(labels, counts.shape[1] - 1 - len(self._edges))
         table = counts.new_zeros(compiled.cells.count, counts.shape[1])
         return compiled.figures(compiled.terms(table.index_add_(0, compiled.cells(labels), counts)))
 

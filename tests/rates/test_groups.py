@@ -109,3 +109,17 @@ def test_a_run_names_the_groups_that_it_leaves_out(derand, table, project, no_pl
     assert "'Other' (" in out and "'x' (" in out and "no gap covers them" in out
     (entry,) = json.loads((project / "run/certificate.json").read_text())["strategies"].values()
     assert {rate["where"].get("group") for rate in entry["rates"]} == {None, "Female", "Male"}
+
+    for flags, is_compared in (((), False), (("--min-group", 5), True)):
+        assert (
+            "tpr(group='x')" in derand("audit", "run/models/threshold", "loans.csv", *flags)[1]
+        ) == is_compared
+
+
+def test_counted_rows_make_a_group_large(derand):
+    counts = {"team": ["a", "a", "b", "b", "c", None], "accepted": [0, 1, 0, 1, 1, 1]}
+    pd.DataFrame(counts | {"n": [900, 100, 880, 120, 29, 500]}).to_csv("log.csv", index=False)
+    log = "log.csv", "--decisions", "accepted", "--groups", "team", "--count", "n"
+    rules = "--min-group", 30, "--no-blank-is-group", "--constraint", "demographic_parity(0.1)"
+    _, out, err = derand("audit", *log, *rules)
+    assert "It is 0.0200" in out and "'c' (29 rows)" in out and "500 rows have no group" in out, err

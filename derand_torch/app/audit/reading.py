@@ -18,7 +18,7 @@ from derand_torch.estimators.logged import counts_in, logged, naming_classes
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.progress import stage
 from derand_torch.rates.basic import error, squared_error
-from derand_torch.rates.problem import Problem, is_regression, named_columns
+from derand_torch.rates.problem import Problem, from_json, is_regression, named_columns, to_json
 from derand_torch.saving.chunks import encoded_chunks
 from derand_torch.saving.model import Model
 from derand_torch.tables.options import ReadOptions
@@ -46,11 +46,29 @@ class Log:
         return [name for name in (self.decisions, self.target, self.count, self.weight) if name]
 
 
+@dataclass(frozen=True)
+class Asked:
+    """What to check. Whatever is left out is as the model was trained."""
+
+    constraints: Sequence[str] = ()
+    min_group: int | None = None
+    blank_is_group: bool | None = None
+
+    def problem(self, trained: Problem | None = None) -> Problem:
+        stated = to_json(trained) if trained else {"objective": None, "maximize": None, "levels": None}
+        if self.constraints or not trained:
+            stated["constraints"] = self.constraints
+        rules = {"min_group": self.min_group, "blank_is_group": self.blank_is_group}
+        problem = from_json(stated | {name: value for name, value in rules.items() if value is not None})
+        if not problem.constraints and (self.constraints or not trained):
+            raise DerandError("--constraint is empty. Write one such as --constraint 'gap(tpr()) <= 0.05'.")
+        return problem
+
+
 @stage("Reading and deciding the rows")
-def read_for_model(model: Model, path: str, options: ReadOptions, constraints: Sequence[str]) -> Audited:
-    """`constraints` take the place of those that the model was trained with."""
+def read_for_model(model: Model, path: str, options: ReadOptions, asked: Asked) -> Audited:
     schema = schema_of(model)
-    problem = _problem_of(model, constraints)
+    problem = _problem_of(model, asked)
     frame = pd.concat(schema.read(path, options, labelled=True))
 
     y = labelling.labels_in(schema, frame)
@@ -69,8 +87,8 @@ def read_for_model(model: Model, path: str, options: ReadOptions, constraints: S
 
 
 @stage("Reading the decisions")
-def read_log(log: Log, path: str, options: ReadOptions, constraints: Sequence[str]) -> Audited:
-    problem = _stated(constraints)
+def read_log(log: Log, path: str, options: ReadOptions, asked: Asked) -> Audited:
+    problem = asked.problem()
     if log.target is None and needs_labels_throughout(problem):
         raise DerandError(f"Name the column of labels with --target, {_WITHOUT_LABELS}")
     if GROUP in named_columns(problem) and not log.groups:
@@ -124,29 +142,16 @@ def _target_of(log: Log, problem: Problem, decisions: pd.Series, y: pd.Series | 
     return target
 
 
-def _stated(constraints: Sequence[str], like: Problem | None = None) -> Problem:
-    """With the objective and the levels of the problem that it is `like`."""
-    if like is None:
-        problem = Problem(constraints)
-    else:
-        problem = Problem(constraints, objective=like.objective, maximize=like.maximize, levels=like.levels)
-    if not problem.constraints:
-        raise DerandError("--constraint is empty. Write one such as --constraint 'gap(tpr()) <= 0.05'.")
-    return problem
-
-
-def _problem_of(model: Model, constraints: Sequence[str]) -> Problem:
+def _problem_of(model: Model, asked: Asked) -> Problem:
     output = model.module.members.output
     head = 0 if output.kind == "binary" and output.width > 1 else None
     plain = Problem(objective=squared_error() if output.kind == "regression" else error(head=head))
     trained = model.problem or plain
-    if not constraints:
-        return trained
-    asked = _stated(constraints, like=trained)
-    for constraint in asked.constraints:
+    problem = asked.problem(trained)
+    for constraint in problem.constraints:
         if any(rate.definition.regression != is_regression(trained) for rate in constraint.excess.leaves()):
             raise DerandError(
                 f"{constraint} does not fit this model, which is {output.kind}. Use squared_error() and "
                 "share() for a regression, and the other rates for classes."
             )
-    return asked
+    return problem

@@ -45,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--against", metavar="OLD", help="the model that MODEL would replace: who flips, and what changes")
     add_keep_flag(parser, "copy these columns to flips.csv, such as id,branch")
+    add("--min-group", type=int, metavar="ROWS", help="leave groups with fewer rows out of the verdicts")
+    add(
+        "--blank-is-group",
+        action=argparse.BooleanOptionalAction,
+        help="whether rows without a group are compared as one; by default as in training",
+    )
     add("--confidence", type=float, default=0.95, help="of the intervals and of the findings (0.95)")
     add("--tolerance", type=float, default=0.05, help="the difference in error rates that is accepted (0.05)")
     add("--by-label", action="store_true", help="also test the error rate within each true label")
@@ -148,16 +154,17 @@ def _audit(arguments: argparse.Namespace) -> tuple["Results", "pd.DataFrame"]:
     file = arguments.file
     options = read_options(arguments)
     confidence = arguments.confidence
+    asked = reading.Asked(arguments.constraint, arguments.min_group, arguments.blank_is_group)
     comparison = None
     drift = None
     kept = pd.DataFrame()
     if arguments.decisions:
         flags = {name: getattr(arguments, name) for name in ("decisions", *_OF_A_LOG)}
         log = reading.Log(**flags | {"groups": column_names(arguments.groups or "")})
-        audited = reading.read_log(log, file, options, arguments.constraint)
+        audited = reading.read_log(log, file, options, asked)
     else:
         model = load(arguments.model)
-        audited = reading.read_for_model(model, file, options, arguments.constraint)
+        audited = reading.read_for_model(model, file, options, asked)
         if arguments.keep:
             kept = pd.concat(typed_chunks(model, file, options, kept_columns(arguments)))
         if arguments.against:
