@@ -102,7 +102,8 @@ class _Sample:
         totals = torch.tensor([self.totals[each] for each in strata.tolist()], dtype=torch.float64)
         factors = (totals / _totals(stratum, rows.labels)).nan_to_num(0.0, 0.0).to(stratum.device)[stratum]
         weight = factors if rows.labels.weight is None else factors * rows.labels.weight
-        return Rows(rows.blocks, replace(rows.labels, weight=weight), is_sample=True)
+        labels = replace(rows.labels, weight=weight)
+        return Rows(rows.blocks, labels, is_sample=True, came_unweighted=not rows.has_users_weights)
 
     def _strata(self, labels: Labels) -> Tensor:
         y = labels.y if self.by_label else torch.zeros_like(labels.y)

@@ -18,9 +18,9 @@ from derand_torch.solvers.rows import Rows
 
 def training_record(rows: Rows, members: Members) -> dict[str, Any]:
     """For a model's `origin`: what a certificate needs to know of the rows that it was fitted to."""
-    if rows.is_sample:  # no later table equals it, and its weights need not be the user's
-        return {}
-    weighted = {} if rows.labels.weight is None else {"weighted": True}
+    weighted = {"weighted": True} if rows.has_users_weights else {}
+    if rows.is_sample:  # no later table equals it
+        return weighted
     return training_marks([rows.fingerprints(members)]) | weighted
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
+from zipfile import ZipFile, is_zipfile
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,14 @@ def read_models(
     return _models(checkpoint, stored, stored["content"], module), Usage(**stored["usage"])
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Under any other name, it is known by torch's kind of archive."""
+    if not is_zipfile(path):
+        return path.is_file() and path.suffix == ".ckpt"
+    with ZipFile(path) as archive:
+        return any(name.endswith("/data.pkl") for name in archive.namelist())
+
+
 def load_model(path: Path, network: nn.Module | None, strategy: str | None) -> Model:
     """The model of this `strategy`, by default the last one's."""
     checkpoint = _read(path)
@@ -79,12 +88,20 @@ class _Ignored:
         pass
 
 
+def _new_dict(*args: Any) -> dict[Any, Any]:
+    """torch puts entries only into real dicts, and a Hydra config has a defaultdict of them."""
+    return {}
+
+
 def _read(path: Path) -> Any:
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(_Ignored, name) for name in names]):
+        stand_ins: Any = [
+            (_new_dict if name == "collections.defaultdict" else _Ignored, name) for name in names
+        ]
+        with torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True)
-    except (UnpicklingError, ValueError, RuntimeError, EOFError) as error:
+    except (UnpicklingError, ValueError, RuntimeError, EOFError, OSError) as error:
         raise DerandError(
             f"{path} is damaged, or cannot be read without running its code. If you trust it, call "
             "trainer.test(module, ckpt_path=..., weights_only=False), and take the models of its Derandomize."

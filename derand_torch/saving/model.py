@@ -68,8 +68,13 @@ class Model(nn.Module):
         return self.decide(frame, key, explain=True)
 
     def predict_score(self, frame: Any) -> np.ndarray:
-        """The model's estimate that each row's label is positive. It is no share of the members' votes."""
-        return self._score(self.encode(frame)[0])
+        """The model's estimate that each row's label is positive. It is no share of the members' votes.
+
+        A network's several arguments go in a tuple or a dict.
+        """
+        if self.schema or self.module.members.row:
+            return self._score(self.encode(frame)[0])
+        return self._score(*frame) if isinstance(frame, tuple) else self._score(frame)
 
     @property
     def decision_function(self) -> Callable[[Any], np.ndarray]:
@@ -171,13 +176,13 @@ class Model(nn.Module):
         x, key = self.encode(frame, key)
         return Inputs((x,)), key
 
-    def _score(self, x: Tensor) -> np.ndarray:
-        if (kind := self.module.members.output.kind) != "binary":
+    def _score(self, *arguments: Any) -> np.ndarray:
+        if (output := self.module.members.output).classes != 2:
             raise DerandError(
-                f"A score is the probability of the positive label, and a {kind} model has no such label. "
-                "Leave the score out, or train with dataset.positive=LABEL."
+                f"A score is the probability of the positive label, and a {output.kind} model has no "
+                "such label. Leave the score out, or train with dataset.positive=LABEL."
             )
-        return self.module.label_probabilities(Inputs((x,)))[:, 1].numpy().round(_SCORE_DECIMALS)
+        return self.module.predict_score(*arguments).cpu().numpy().round(_SCORE_DECIMALS)
 
     def _probabilities(self, frame: Any) -> np.ndarray:
         return self.module.label_probabilities(Inputs((self.encode(frame)[0],))).numpy()

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
-from zipfile import is_zipfile
 
 from torch import nn
 
@@ -63,7 +62,7 @@ def load(path: str | Path, network: nn.Module | None = None, *, strategy: str | 
             network inside it. Its weights do not matter, and it is left as it is.
         strategy: Which of a checkpoint's models; by default the last strategy's.
     """
-    if (file := Path(path).expanduser()).is_file() and (file.suffix == ".ckpt" or is_zipfile(file)):
+    if checkpoint.is_checkpoint(file := Path(path).expanduser()):
         return checkpoint.load_model(file, network, strategy)
     if strategy is not None:
         raise DerandError(f"strategy picks one of a checkpoint's models, but {path} is no checkpoint file.")

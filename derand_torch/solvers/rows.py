@@ -24,12 +24,13 @@ class Rows:
     """The model's inputs, and what else is known of each row. Subsets and roles are further `Rows`.
 
     `blocks` are consecutive runs of rows. There are several where rows differ in shape, as tokens do.
-    Rows that are a sample have weights that make up for the rest.
+    Rows that are a sample have weights that make up for the rest, even if they `came_unweighted`.
     """
 
     blocks: list[Inputs]
     labels: Labels
     is_sample: bool = False
+    came_unweighted: bool = False
 
     @staticmethod
     def of(x: Tensor, labels: Labels) -> "Rows":
@@ -40,6 +41,10 @@ class Rows:
         """The features `[rows, features]`, for rows that are a table."""
         ((x,),) = (inputs.args for inputs in self.blocks)
         return x
+
+    @property
+    def has_users_weights(self) -> bool:
+        return self.labels.weight is not None and not self.came_unweighted
 
     def __len__(self) -> int:
         return len(self.labels)

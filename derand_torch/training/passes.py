@@ -4,7 +4,7 @@ They define the population that a rate refers to: each row that the loader can s
 """
 
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,6 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import DataLoader
 
 from derand_torch.errors import DerandError
 from derand_torch.training import samplers
@@ -46,20 +45,18 @@ class Pass:
         """
         nested = CombinedLoader(self.loader)
         is_other = as_served and self.is_resampled
-        nested.flattened = [samplers.twin(_only(self.loader)) if is_other else self._once[0]]
+        nested.flattened = [samplers.twin(_only(self.loader)) if is_other else self._once.loader]
         with isolate_rng(), _during(self.trainer, self.stage):
             for batch, _, _ in islice(nested, self.limit):
                 yield _transferred(self.trainer, batch, self.number or 0)
 
     @property
     def is_resampled(self) -> bool:
-        return self._once[1]
+        return self._once.is_resampled
 
     @cached_property
-    def _once(self) -> tuple[Iterable[Any], bool]:
+    def _once(self) -> samplers.Once:
         loader = _only(self.loader)
-        if not isinstance(loader, DataLoader):
-            return getattr(loader, "each_row_once", loader), False
         is_shared = self.is_shared or samplers.is_distributed(loader)
         share = (self.trainer.global_rank, self.trainer.world_size) if is_shared else (0, 1)
         with isolate_rng():

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,28 +11,42 @@ from training.distributed_run import CASES, GROUP, X, Y
 from training.users import SLACK, Scorer, spread, train
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder, tests = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[1]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}"}
-    command = [sys.executable, distributed_run.__file__, folder]
-    subprocess.run(command, env=environment, cwd=folder, check=True, timeout=300)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    """Two launchers, each in a folder of its own. As under torchrun, the store is held outside them."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    store = torch.distributed.TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}"}
+    environment |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    folders = [tmp_path_factory.mktemp("node") for _ in range(2)]
+    command = [sys.executable, distributed_run.__file__, "1"]
+    nodes = [
+        subprocess.Popen(command, env=environment | {"NODE_RANK": str(node)}, cwd=folder)
+        for node, folder in enumerate(folders)
+    ]
+    try:
+        assert [node.wait(timeout=600) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank, folder in enumerate(folders)]
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_two_processes_agree_count_every_row_once_and_match_one_process(ranks, case):
+def test_two_nodes_agree_count_every_row_once_and_match_one_process(ranks, case):
     first, second = (rank[case] for rank in ranks)
-    for name in ("multipliers", "chance", "decisions"):
-        assert torch.equal(first[name], second[name])
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert spread(first["decisions"], GROUP) <= (0.1 if case == "sampled" else SLACK)
     assert first["multipliers"].sum() > 0
     assert first["objective"] == pytest.approx((first["chance"] - Y).abs().mean().item(), abs=1e-9)
     assert first["violation"] == pytest.approx(spread(first["chance"], GROUP) - SLACK, abs=1e-7)
     assert first["violation"] <= 0
-    assert first["objective"] == pytest.approx(distributed_run.run(case, 1)["objective"], abs=0.02)
+    assert first["objective"] == pytest.approx(distributed_run.run(case)["objective"], abs=0.02)
 
 
 def test_metrics_join_processes_that_saw_other_groups_or_no_rows(ranks):

@@ -81,6 +81,13 @@ def test_in_validation_step_with_a_sanity_check_that_sees_one_group():
     assert post.models["varbin"](X).shape == (600,)
 
 
+@pytest.mark.filterwarnings("error::derand_torch.DerandWarning")
+def test_logits_that_happen_to_lie_between_0_and_1_are_no_probabilities():
+    logits = 0.45 + 0.05 * X.sum(1)
+    assert 0 < logits.min() < logits.max() < 1
+    assert dr.Objective(PROBLEM)(logits, Y, GROUP).item() == pytest.approx((Y == 0).double().mean().item())
+
+
 def test_misreadings_are_caught():
     with pytest.warns(dr.DerandWarning, match="probabilities"):
         dr.Objective(PROBLEM).update(SCORES.sigmoid(), Y, GROUP)

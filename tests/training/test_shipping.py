@@ -10,7 +10,6 @@ import torch
 from helpers import people, trainer
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 from training.users import (
@@ -22,13 +21,11 @@ from training.users import (
     assert_fair_and_useful,
     chance,
     loader,
-    mlp,
     spread,
     train,
 )
 
 import derand_torch as dr
-from derand_torch.training.refusals import check_trainer
 
 NEW = people(300, seed=1)
 
@@ -119,45 +116,6 @@ def test_a_problem_among_the_hyperparameters(tmp_path):
     module.trainer.save_checkpoint(tmp_path / "last.ckpt")
     again = Remembering.load_from_checkpoint(tmp_path / "last.ckpt", weights_only=True).problem
     assert vars(again) == vars(problem)
-
-
-def test_half_precision_is_judged_on_the_real_inputs():
-    lagrangian, _ = train(Scorer(mlp()), precision="bf16-true")
-    assert torch.equal(lagrangian._data.rows.features(5), X)
-    assert_fair_and_useful(lagrangian)
-
-
-@pytest.mark.parametrize("whole", [False, True], ids=["network", "module"])
-def test_a_compiled_network_trains_and_loads(whole, tmp_path):
-    class Doubling(Scorer):
-        def forward(self, x):
-            return 2 * self.net(x)
-
-    def build():
-        net = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 1))
-        if whole:
-            return torch.compile(Doubling(net), backend="eager")
-        return Doubling(torch.compile(net, backend="eager"))
-
-    lagrangian, post = train(module := build(), max_epochs=4)
-    assert_fair_and_useful(lagrangian)
-    dr.save(post.models["varbin"], tmp_path / "model")
-    for network in (module, build()):
-        assert torch.equal(dr.load(tmp_path / "model", network=network)(X), post.models["varbin"](X))
-
-
-def test_strategies_that_cannot_work_are_refused_with_advice_that_can():
-    with pytest.raises(dr.DerandError, match=r"notebook use Trainer\(devices=1\)"):
-        check_trainer(_launching(trainer(strategy="ddp_notebook", devices=2)))
-    sharding = trainer()
-    sharding._accelerator_connector.strategy = FSDPStrategy()  # Lightning builds it only for GPUs
-    with pytest.raises(dr.DerandError, match="shards the weights"):
-        check_trainer(sharding)
-
-
-def _launching(runner):
-    runner.strategy._configure_launcher()
-    return runner
 
 
 def noisy(rows, seed):

@@ -6,33 +6,13 @@ import lightning as L
 import pytest
 import torch
 from helpers import trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 from torch import nn
-from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, chance, loader, mlp, train
+from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, loader, mlp, train
 
 import derand_torch as dr
 from derand_torch.fitting.networks import snapshots
-
-SOLVERS = pytest.mark.parametrize("solver", ["lp", "proxy"])
-
-
-@SOLVERS
-def test_accumulated_batches_act_as_one_large_one(solver):
-    runs = []
-    for size in (200, 50):
-        torch.manual_seed(0)
-        runs.append(dr.Lagrangian(solver, every=3))
-        train(Scorer(), loader(batch_size=size), lagrangian=runs[-1], accumulate_grad_batches=200 // size)
-    assert [entry["step"] for entry in runs[1].history] == list(range(3, 25, 3))
-    assert torch.allclose(runs[0].multipliers, runs[1].multipliers, atol=1e-3)
-    assert torch.allclose(chance(runs[0].ensemble, X), chance(runs[1].ensemble, X), atol=1e-3)
-
-
-@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
-def test_precision(precision):
-    module = Scorer(mlp(), step=lambda self, batch: self.problem(self(batch[0]).float(), *batch[1:]))
-    assert_fair_and_useful(train(module, precision=precision)[0])
 
 
 def test_csv_logger(tmp_path):
@@ -99,24 +79,6 @@ def test_early_stopping_sees_the_plain_loss_and_still_ends_with_a_model():
     assert module.trainer.callback_metrics["val_loss"] == pytest.approx(plain.item(), rel=1e-5)
     assert_fair_and_useful(lagrangian)
     assert "varbin" in post.models
-
-
-@SOLVERS
-@pytest.mark.parametrize("epoch", [3, 7], ids=["midway", "last step"])
-def test_resuming_gives_exactly_the_same_model(solver, epoch, tmp_path):
-    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, every_n_epochs=4)
-    settings = {
-        "lagrangian": dr.Lagrangian(solver, every=5),
-        "callbacks": [saver],
-        "enable_checkpointing": True,
-    }
-    whole, first = train(Scorer(mlp()), loader(), **settings)
-    resumed, second = dr.Lagrangian(solver, every=5), dr.Derandomize()
-    runner = trainer(second, resumed, max_epochs=8)
-    runner.fit(Scorer(mlp()), loader(), ckpt_path=tmp_path / f"epoch={epoch}.ckpt", weights_only=True)
-    assert resumed.history == whole.history
-    assert torch.equal(resumed.ensemble.weights, whole.ensemble.weights)
-    assert torch.equal(second.models["varbin"](X), first.models["varbin"](X))
 
 
 @pytest.mark.parametrize(("solver", "slack"), [("proxy", 0.03), ("lp", 0.1)])

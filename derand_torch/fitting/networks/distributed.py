@@ -50,6 +50,7 @@ def pooled(rows: Rows) -> Rows:
     device = rows.labels.y.device
     shares = gathered([(x.map(_own_copy), labels.map(_own_copy)) for x, labels in rows])
     is_sample = any(gathered(rows.is_sample))
+    came_unweighted = not any(gathered(rows.has_users_weights))
     weighted = any(labels.weight is not None for share in shares for _, labels in share)
 
     def batches() -> Iterator[Batch]:
@@ -58,7 +59,7 @@ def pooled(rows: Rows) -> Rows:
                 labels = replace(labels, weight=torch.ones(len(labels), dtype=torch.float64))
             yield inputs.map(lambda x: x.to(device)), labels.map(lambda x: x.to(device))
 
-    return replace(merge(batches()), is_sample=is_sample)
+    return replace(merge(batches()), is_sample=is_sample, came_unweighted=came_unweighted)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
