@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import benchmark_boosted
+import benchmark_cnn
 import benchmark_deciding
 import benchmark_fit
 import benchmark_groups
+import benchmark_networks
 import lightning as L
 import pyarrow.parquet as pq
 import torch
@@ -125,6 +127,7 @@ if __name__ == "__main__":
     commands["groups"] = benchmark_groups.run
     with_splits = {"fit": benchmark_fit.run, "boosted": benchmark_boosted.run}
     others = {"inference": benchmark_deciding.run, "overhead": overhead}
+    others |= {"networks": benchmark_networks.run, "cnn": benchmark_cnn.run}
     names = [*commands, *with_splits, *others]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(names)}; by default all")
