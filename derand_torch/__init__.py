@@ -18,7 +18,7 @@ _EXPORTS = {
         "accuracy", "churn", "cost", "error", "fnr", "fpr", "fscore", "positive_rate", "precision", "recall",
         "share", "squared_error", "tnr", "tpr",
     ],
-    "rates.expressions": ["Constraint", "Rate", "gap"],
+    "rates.expressions": ["Constraint", "Rate", "gap", "maximum", "minimum", "worst"],
     "rates.presets": ["demographic_parity", "equal_opportunity", "equalized_odds", "four_fifths"],
     "rates.problem": ["Problem"],
     "strategies.auto": ["Auto"],

@@ -4,8 +4,9 @@ A *table* `[..., cells, events + 1]` holds, for each cell, how often each event 
 there are. An event is a head's positive decision, a decided class, or in regression the squared error and
 passing each bin edge. A mixture's table is the same mixture of its members' tables.
 
-A *terms* vector `[..., 2·rates + 1]` holds the numerators, the denominators and a one, scaled so that every
-constraint is linear in it, even a bound on precision.
+A *terms* vector `[..., 2·rates + 1]` holds the numerators, the denominators and a one, scaled so that a
+denominator is one unless it depends on the decisions. So forms are linear in it, even a bound on precision.
+Any other form with such a ratio is *curved*, and solvers take its `tangent`.
 """
 
 import warnings
@@ -19,6 +20,7 @@ from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
+from derand_torch.rates import ratios
 from derand_torch.rates.cells import ROWS, column, tally
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.counting import cells_of, count_events, count_matrix, edges_of, events_of
@@ -26,7 +28,7 @@ from derand_torch.rates.expressions import Basic, spell
 from derand_torch.rates.groups import groups_of, require_enough
 from derand_torch.rates.inequalities import Inequalities, inequalities
 from derand_torch.rates.labels import Labels, check_labels
-from derand_torch.rates.linear_forms import largest
+from derand_torch.rates.linear_forms import LinearForms, largest
 from derand_torch.rates.problem import Problem, columns_of, output_of, rates_of
 
 _ROUNDING = 1e-8  # a violation below this comes from the arithmetic, not from any row
@@ -49,6 +51,7 @@ class Figures:
     disparity: float
     excess: Tensor  # [constraints]
     rates: Tensor  # [rates]
+    ratios: Tensor  # [constraints]: NaN but for those with a `ratio_limit`
 
 
 class CompiledProblem:
@@ -60,12 +63,15 @@ class CompiledProblem:
         limits: Forms that must all be at most zero; `owner` gives each one's constraint.
         matrix: Sparse; it takes a flat table to its `counts`.
         absent: Marks the rates that `leaving_out` has taken out of the goal and the limits.
+        curved_rates: The ratios that curved forms weigh.
         stated: The `limits` that the user wrote. The rest keep the denominators of ratios above zero.
     """
 
     def __init__(self, problem: Problem, output: Output, labels: Labels) -> None:
         self.problem = problem
         self.output = output
+        limits = (constraint.ratio_limit for constraint in problem.constraints)
+        self._ratio_limits = {index: limit for index, limit in enumerate(limits) if limit}
         self.edges = edges_of(problem)
         picked, compared, references = columns_of(problem)
         for name in (*picked, *references):
@@ -135,7 +141,6 @@ class CompiledProblem:
 
     def _set_counting(self) -> None:
         levels = self.problem.levels
-        self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
         self.cells = cells_of(self.rates, self.output.classes, levels)
         self.matrix = count_matrix(self.rates, self.cells, self.output, self.edges, levels)
         self._transposed = self.matrix.t().coalesce()
@@ -148,6 +153,8 @@ class CompiledProblem:
         self.limits = linear.limits
         self.owner = linear.owner
         self.stated = linear.stated
+        self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
+        self.curved_rates = ratios.curved_rates([self.goal, self.limits], self._ratio)
 
     def table(self, decisions: Tensor, labels: Labels) -> Tensor:
         """Count decisions `[rows, models, ...]` into `[models, cells, events + 1]`, on their device."""
@@ -208,7 +215,14 @@ class CompiledProblem:
         """The objective, with its sign set so that lower is better."""
         if isinstance(mean := self.problem.objective, ClassMean):
             return -MEANS[mean.name](self.values(terms)[..., self.class_rates])
-        return largest(self.goal.peaks(terms))
+        return largest(self.goal.peaks(self._plain(terms) if len(self.curved_rates) else terms))
+
+    def tangent(self, terms: Tensor | None) -> tuple[LinearForms, LinearForms]:
+        """The goal and the limits, as they are near `terms`; with None, near a middling model."""
+        if not len(self.curved_rates):
+            return self.goal, self.limits
+        near = ratios.middling(len(self.rates)) if terms is None else terms
+        return ratios.tangent(self.goal, self._ratio, near), ratios.tangent(self.limits, self._ratio, near)
 
     def violation(self, terms: Tensor) -> Tensor:
         """The largest excess; zero for a problem without constraints."""
@@ -231,20 +245,33 @@ class CompiledProblem:
     def figures(self, terms: Tensor) -> Figures:
         rates = self.values(terms)
         excess = self.excess_by_constraint(terms)
-        gaps = rates.take(self.linear.pairs).diff()[:, 0].abs()
+        gaps = self.linear.differences(pad(rates, (0, 1), value=1.0)).abs()
         return Figures(
             objective=self.loss(terms).item() * (-1 if self.problem.maximize else 1),
             violation=largest(excess).item() if len(self.limits) else 0.0,
             disparity=largest(gaps).item() if len(gaps) else torch.nan,
             excess=excess,
             rates=rates,
+            ratios=self._ratios(rates),
         )
+
+    def stated_by(self, constraint: int) -> LinearForms:
+        return self.limits[self.stated][self.owner[self.stated] == constraint]
 
     def require_rows(self, row_counts: Tensor, rows: str) -> None:
         missing = (self.counts(row_counts).perfect == 0) & ~self.absent
         if missing.any():
             rate = self.rates[int(missing.nonzero()[0])]
             raise DerandError(f"{_undefined(rate, rows)}. Add such rows, or use a rate that they have.")
+
+    def _ratios(self, rates: Tensor) -> Tensor:
+        found = rates.new_full((len(self.problem.constraints),), torch.nan)
+        for index, (relation, _) in self._ratio_limits.items():
+            lowered, raised = self.stated_by(index).sides()
+            if len(lowered):
+                most = largest((rates[lowered] / rates[raised]).clamp(max=1e300))
+                found[index] = most if relation == "<=" else 1 / most
+        return found
 
     def _peaks(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Excesses among which is each constraint's largest, and their constraints."""

@@ -46,10 +46,13 @@ def _number(value: Any) -> float:
 
 
 class Rate:
-    """A share of rows, or a formula of such shares. Comparing one gives a `Constraint`."""
+    """A share of rows, or a formula of such shares. Comparing one gives a `Constraint`.
+
+    It is a type for annotations, and not a base for rates of your own.
+    """
 
     def leaves(self) -> Iterator["Basic"]:
-        raise NotImplementedError
+        raise unknown_rate(self)
 
     def __add__(self, other: "Rate | float") -> "Rate":
         left = Sum.of(self)
@@ -90,12 +93,24 @@ class Rate:
         return Constraint(self, ">=", other if isinstance(other, Rate) else Sum.of(other))
 
     def __lt__(self, other: Any) -> "Constraint":
-        raise DerandError("Constraints are not strict. Use <= or >=.")
+        raise DerandError(
+            "Constraints are not strict. Use <= or >=. For the larger of two rates, use dr.maximum(a, b)."
+        )
 
     __gt__ = __lt__
 
+    def __str__(self) -> str:
+        return f"{type(self).__name__}()"
+
     def __repr__(self) -> str:
         return str(self)
+
+
+def unknown_rate(rate: Rate) -> DerandError:
+    return DerandError(
+        f"{type(rate).__name__} is a subclass of dr.Rate, which cannot be counted. Build it from the rates "
+        "that exist, as in 0.5 * dr.fnr() + 0.5 * dr.fpr(), dr.cost(fn=5) or dr.tpr(column=value)."
+    )
 
 
 @dataclass(frozen=True)
@@ -177,13 +192,18 @@ class Sum(Rate):
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
 
+def _require_plain(function: str, rate: Rate) -> None:
+    list(rate.leaves())  # which refuses a subclass of the user's
+    if others := [term for _, term in Sum.of(rate).terms if not isinstance(term, Basic)]:
+        raise DerandError(f"{function}() takes a sum of plain rates, so it cannot take {others[0]}.")
+
+
 @dataclass(frozen=True, repr=False)
 class Abs(Rate):
     inner: Rate
 
     def __post_init__(self) -> None:
-        if not all(isinstance(term, Basic) for _, term in Sum.of(self.inner).terms):
-            raise DerandError("abs() takes a sum of plain rates, with no abs(), gap() or class mean inside.")
+        _require_plain("abs", self.inner)
 
     def leaves(self) -> Iterator[Basic]:
         return self.inner.leaves()
@@ -193,19 +213,85 @@ class Abs(Rate):
 
 
 @dataclass(frozen=True, repr=False)
-class Gap(Rate):
-    """The largest `factor`·rate(a) − rate(b) over two groups a and b of the column `by`."""
+class Extreme(Rate):
+    """The largest of some formulas, or else the smallest."""
 
-    rate: Basic
-    by: str = "group"
-    factor: float = 1.0
+    options: tuple[Rate, ...]
+    is_largest: bool
 
     def leaves(self) -> Iterator[Basic]:
-        yield self.rate
+        for option in self.options:
+            yield from option.leaves()
 
     def __str__(self) -> str:
-        by = "" if self.by == "group" else f", by={spell(self.by)}"
-        return f"gap({self.rate}{by}{'' if self.factor == 1 else f', factor={spell(self.factor)}'})"
+        return f"{'max' if self.is_largest else 'min'}({', '.join(map(str, self.options))})"
+
+
+def maximum(*rates: Rate | float) -> Rate:
+    """The largest of `rates`, to be minimised or bounded from above. In text it is `max(...)`."""
+    return _extreme(rates, is_largest=True)
+
+
+def minimum(*rates: Rate | float) -> Rate:
+    """The smallest of `rates`, to be maximised or bounded from below. In text it is `min(...)`."""
+    return _extreme(rates, is_largest=False)
+
+
+def _extreme(rates: tuple[Rate | float, ...], is_largest: bool) -> Rate:
+    options = tuple(rate if isinstance(rate, Rate) else Sum.of(rate) for rate in rates)
+    if len(options) < 2:
+        raise DerandError("max and min take two or more rates. For one rate's worst group, use worst(rate).")
+    return Extreme(options, is_largest)
+
+
+@dataclass(frozen=True, repr=False)
+class OverGroups(Rate):
+    """Made of the values that a sum of plain rates has in each group of the column `by`."""
+
+    rate: Rate
+    by: str = "group"
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__.lower()
+        if not (isinstance(self.rate, Rate) and any(self.leaves()) and isinstance(self.by, str)):
+            raise DerandError(f"{name} takes a rate and a column's name, as in {name}(tpr(), by='race').")
+        _require_plain(name, self.rate)
+        if picking := [rate for rate in self.leaves() if self.by in dict(rate.where)]:
+            raise DerandError(
+                f"{name} runs over every value of {self.by!r}, so {picking[0]} may not pick one."
+            )
+
+    def leaves(self) -> Iterator[Basic]:
+        return self.rate.leaves()
+
+    @property
+    def _arguments(self) -> str:
+        return str(self.rate) if self.by == "group" else f"{self.rate}, by={spell(self.by)}"
+
+
+@dataclass(frozen=True, repr=False)
+class Worst(OverGroups):
+    def __str__(self) -> str:
+        return f"worst({self._arguments})"
+
+
+def worst(rate: Rate, by: str = "group") -> Rate:
+    """The value of `rate` in the group where it is worst, and over classes if it names none.
+
+    That is the highest of an error and the lowest of a recall. For a rate such as `positive_rate()`, which
+    is neither good nor bad, it is the one that is furthest from where the problem wants it.
+    """
+    return Worst(rate, by)
+
+
+@dataclass(frozen=True, repr=False)
+class Gap(OverGroups):
+    """The largest `factor`·rate(a) − rate(b) over two groups a and b."""
+
+    factor: float = 1.0
+
+    def __str__(self) -> str:
+        return f"gap({self._arguments}{'' if self.factor == 1 else f', factor={spell(self.factor)}'})"
 
 
 def gap(rate: Rate, by: str = "group", factor: float = 1.0) -> Rate:
@@ -214,13 +300,18 @@ def gap(rate: Rate, by: str = "group", factor: float = 1.0) -> Rate:
     With a `factor`, the larger rate is scaled by it first: `gap(r, factor=0.8) <= 0` asks that every
     group has at least 0.8 times the rate of every other.
     """
-    if not isinstance(rate, Basic) or not isinstance(by, str):
-        raise DerandError("gap takes one plain rate and a column's name, as in gap(tpr(), by='race').")
-    if by in dict(rate.where):
-        raise DerandError(f"gap runs over every value of {by!r}, so {rate} may not pick one.")
     if not 0 < _number(factor) <= 1:
         raise DerandError(f"The least ratio between two groups must be above 0 and at most 1, not {factor}.")
     return Gap(rate, by, float(factor))
+
+
+def columns_run_over(rate: Rate) -> Iterator[str]:
+    """The column of each gap and each worst group in a formula."""
+    if isinstance(rate, OverGroups):
+        yield rate.by
+    elif isinstance(rate, Sum | Extreme):
+        for part in rate.options if isinstance(rate, Extreme) else (term for _, term in rate.terms):
+            yield from columns_run_over(part)
 
 
 @dataclass(frozen=True, repr=False)
@@ -235,6 +326,19 @@ class Constraint:
     def excess(self) -> Rate:
         """By how much the constraint is exceeded; it holds where this is zero or less."""
         return self.left - self.right if self.relation == "<=" else self.right - self.left
+
+    @property
+    def ratio_limit(self) -> "tuple[str, float] | None":
+        """Its relation and limit as a bound on a ratio, if it is `a >= 0.8 * b` or a gap with a factor."""
+        excess = Sum.of(self.excess)
+        match excess.constant, excess.terms:
+            case 0, ((_, Gap(rate=Basic(), factor=factor)),) if factor != 1:
+                return ">=", factor
+            case 0, ((first, Basic()), (second, Basic())) if first * second < 0 and first != -second:
+                left, right = (Sum.of(side).terms for side in (self.left, self.right))
+                if len(left) == len(right) and left[0][0] > 0:
+                    return self.relation, right[0][0] / left[0][0]
+        return None
 
     def __bool__(self) -> bool:
         raise DerandError("A constraint is not true or false. Write a <= rate <= b as two constraints.")

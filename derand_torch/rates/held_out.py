@@ -59,7 +59,6 @@ def _on_sets(
     # By set, where each numerator, each denominator and the one have gone.
     places = torch.cat([number, number + used.sum(), torch.full((len(sets), 1), ONE)], dim=1)
     goal, *limits = (LinearForms(places[which][own.index], own.weight) for own, which in forms)
-    pairs = compiled.linear.pairs
     linear = Inequalities(
         [restricted(compiled.rates[rate], sets[which]) for which, rate in used.nonzero().tolist()],
         class_rates=[],
@@ -67,7 +66,7 @@ def _on_sets(
         limits=LinearForms.join(limits),
         owner=torch.cat([compiled.owner[rows] for rows, _ in parts]),
         stated=slice(len(limits[0]) + len(limits[1])),
-        pairs=number[0][pairs[used[0][pairs].all(1)]],
+        differences=LinearForms.of([]),
     )
     return compiled.rewritten(linear, compiled.absent.expand_as(used)[used])
 

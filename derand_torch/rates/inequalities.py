@@ -1,19 +1,19 @@
-"""Turns a problem into rows that are linear in the terms of its basic rates."""
+"""Turns a problem into forms that are linear in its basic rates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError
 from derand_torch.rates.basic import tpr
 from derand_torch.rates.class_means import ClassMean
-from derand_torch.rates.expressions import Basic, Constraint, Value
+from derand_torch.rates.expressions import Basic, Constraint, Gap, Sum, Value
 from derand_torch.rates.linear_forms import ONE, Expander, LinearForm, LinearForms
 from derand_torch.rates.problem import Problem, expressions_of
 
-_LEAST_ACCEPTED = 0.01  # of the positives: a precision bound may not be met by accepting nobody
+LEAST_ACCEPTED = 0.01  # of the positives: a precision bound may not be met by accepting nobody
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Inequalities:
     limits: LinearForms
     owner: Tensor  # [limits]: the constraint that each comes from
     stated: slice  # the limits that the user wrote; the rest keep denominators above zero
-    pairs: Tensor  # [pairs, 2]: the rates that a limit compares
+    differences: LinearForms  # between the rates that a limit compares
 
     def without(self, absent: Tensor) -> "Inequalities":
         """Without the forms that weigh any of the rates marked in `absent`. The rates keep their places."""
@@ -55,45 +55,46 @@ def inequalities(
     ]
     rates = list(expander.index)
 
-    parts = []
-    pairs = []
-    guards: dict[int, int] = {}
-    for owner, forms in enumerate(expanded):
-        if isinstance(forms, LinearForms):
-            parts.append(forms)
-            pairs.append(forms.index[:, :2])
-            continue
-        rows = [_row(form, rates, problem.constraints[owner]) for form in forms]
-        parts.append(LinearForms.of(rows))
-        pairs.append(_compared(forms))
-        guards |= {term: owner for row in rows for term in row if term >= len(rates)}
+    is_ratio = torch.tensor([*(rate.definition.ratio for rate in rates), False])  # by term; the last is ONE
+    parts = [
+        forms if isinstance(forms, LinearForms) else LinearForms.of([_row(form, rates) for form in forms])
+        for forms in expanded
+    ]
+    guards = {}
+    for owner, forms in enumerate(parts):
+        numerators = forms.index[forms.index < len(rates)].unique()
+        guards |= dict.fromkeys((numerators[is_ratio[numerators]] + len(rates)).tolist(), owner)
     owners = torch.arange(len(parts)).repeat_interleave(torch.tensor(list(map(len, parts)), dtype=torch.long))
     return Inequalities(
         rates,
         class_rates,
         goal=LinearForms.of([weights | {ONE: constant} for weights, constant in goal]),
         limits=LinearForms.join(
-            [*parts, LinearForms.of([{term: -1.0, ONE: _LEAST_ACCEPTED} for term in guards])]
+            [*parts, LinearForms.of([{term: -1.0, ONE: LEAST_ACCEPTED} for term in guards])]
         ),
         owner=torch.cat([owners, torch.tensor(list(guards.values()), dtype=torch.long)]),
         stated=slice(len(owners)),
-        pairs=torch.cat([_compared([]), *pairs]),
+        differences=LinearForms.join(
+            [LinearForms.of([]), *map(partial(_differences, expander), problem.constraints, parts)]
+        ),
     )
 
 
-def _row(form: LinearForm, rates: Sequence[Basic], constraint: Constraint) -> dict[int, float]:
-    """A form's weights by term. A bound on a ratio is multiplied through by its denominator."""
+def _row(form: LinearForm, rates: Sequence[Basic]) -> dict[int, float]:
+    """A form's weights by term. A bound on one ratio is multiplied through by its denominator."""
     weights, constant = form
-    ratios = [i for i in weights if rates[i].definition.ratio]
-    if ratios and len(weights) > 1:
-        raise DerandError(
-            f"In {constraint}: {rates[ratios[0]].definition.name}() can be "
-            "compared only with a number. Give each group a bound of its own."
-        )
-    return weights | {len(rates) + ratios[0] if ratios else ONE: constant}
+    match list(weights):
+        case [rate] if rates[rate].definition.ratio:
+            return weights | {len(rates) + rate: constant}
+    return weights | {ONE: constant}
 
 
-def _compared(forms: Sequence[LinearForm]) -> Tensor:
-    """The pairs of rates that these forms set against each other."""
-    pairs = [list(own) for own, _ in forms if len(own) == 2 and min(own.values()) < 0 < max(own.values())]
-    return torch.tensor(pairs, dtype=torch.long).view(-1, 2)
+def _differences(expander: Expander, constraint: Constraint, forms: LinearForms) -> LinearForms:
+    """Between the two rates that each of its `forms` sets against each other, or a gap's two formulas."""
+    match Sum.of(constraint.excess).terms:
+        case ((_, Gap(rate=Sum()) as gap),):
+            return LinearForms.of([weights for weights, _ in expander.expand(replace(gap, factor=1.0))])
+    is_rate = (forms.index >= 0) & (forms.index < len(expander.index))
+    signs = forms.weight.sign() * is_rate
+    are_two = (is_rate.sum(1) == 2) & (signs.abs().sum(1) == 2) & (signs.sum(1) == 0)
+    return LinearForms(forms.index[are_two, :2], signs[are_two, :2])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations, product
+from itertools import permutations, product, starmap
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError
-from derand_torch.rates.expressions import Abs, Basic, Gap, Rate, Sum, Value, restricted
+from derand_torch.rates.expressions import (
+    Abs,
+    Basic,
+    Extreme,
+    Gap,
+    OverGroups,
+    Rate,
+    Sum,
+    Value,
+    Worst,
+    restricted,
+)
 
 ONE = -1  # the term that is always one
 MAX_FORMS = 400_000
@@ -45,65 +56,91 @@ class Expander:
             )
 
     def expand(self, rate: Rate, weight: float = 1.0) -> list[LinearForm]:
-        if isinstance(rate, Basic):
-            return [({self.number(rate): weight}, 0.0)]
-        if isinstance(rate, Sum):
-            return self._sum(rate, weight)
-        if not isinstance(rate, Abs | Gap):
-            raise DerandError(f"{rate} can be the whole objective, but not part of a formula or constraint.")
-        if weight < 0:
-            raise DerandError(f"{rate} can be bounded from above or minimised, but not pushed up.")
-        if isinstance(rate, Abs):
-            return self.expand(rate.inner, weight) + self.expand(rate.inner, -weight)
-        return self._gap(rate, weight)
+        """For a formula that `check_lowered` accepts with this `weight`."""
+        match rate:
+            case Basic():
+                return [({self.number(rate): weight}, 0.0)]
+            case Abs():
+                return self.expand(rate.inner, weight) + self.expand(rate.inner, -weight)
+            case Extreme():
+                return [form for option in rate.options for form in self.expand(option, weight)]
+            case Worst():
+                return [_scaled(form, weight) for forms in self._by_group(rate) for form in forms]
+            case Gap():
+                return self._gap(rate, weight)
+        forms: list[LinearForm] = [({}, weight * Sum.of(rate).constant)]
+        for factor, term in Sum.of(rate).terms:
+            forms = list(starmap(_added, product(forms, self.expand(term, weight * factor))))
+        return forms
 
     def bounded_gap(self, excess: Rate) -> "LinearForms | None":
         """If `excess` is one gap less its bound, the forms that `expand` gives, without a loop over pairs."""
         whole = Sum.of(excess)
-        if len(whole.terms) != 1:
-            return None
-        ((weight, gap),) = whole.terms
-        if not isinstance(gap, Gap) or weight <= 0 or gap.rate.definition.ratio:
-            return None
-        pairs = torch.cat([torch.tensor(rates)[ordered_pairs(len(rates))] for rates in self._compared(gap)])
-        weights = torch.tensor([weight * gap.factor, -weight, whole.constant], dtype=torch.float64)
-        return LinearForms(pad(pairs, (0, 1), value=ONE), weights.repeat(len(pairs), 1))
+        match whole.terms:
+            case ((weight, Gap(rate=Basic()) as gap),) if weight > 0:
+                numbers = torch.tensor([[list(own) for own, _ in forms] for forms in self._compared(gap)])
+                pairs = numbers[:, ordered_pairs(numbers.shape[1]), 0].flatten(0, 1)
+                weights = torch.tensor([weight * gap.factor, -weight, whole.constant], dtype=torch.float64)
+                return LinearForms(pad(pairs, (0, 1), value=ONE), weights.repeat(len(pairs), 1))
+        return None
 
     def _size(self, rate: Rate) -> int:
-        if isinstance(rate, Sum):
-            return math.prod(self._size(term) for _, term in rate.terms)
-        if isinstance(rate, Gap):
-            return len(self._labels(rate.rate)) * math.perm(len(self.groups[rate.by]), 2)
-        return 2 * self._size(rate.inner) if isinstance(rate, Abs) else 1
+        match rate:
+            case Sum():
+                return math.prod(self._size(term) for _, term in rate.terms)
+            case Abs():
+                return 2
+            case Extreme():
+                return sum(map(self._size, rate.options))
+            case OverGroups():
+                chosen = 2 if isinstance(rate, Gap) else 1
+                return len(self._labels(rate)) * math.perm(len(self.groups[rate.by]), chosen)
+        return 1
 
-    def _labels(self, rate: Basic) -> Sequence[Value | None]:
-        """The classes that a gap in `rate` covers."""
-        every_class = rate.definition.per_class and rate.label is None and len(self.classes) > 2
-        return self.classes if every_class else [rate.label]
-
-    def _sum(self, rate: Sum, weight: float) -> list[LinearForm]:
-        forms: list[LinearForm] = [({}, weight * rate.constant)]
-        for factor, term in rate.terms:
-            options = self.expand(term, weight * factor)
-            forms = [
-                (a | {i: a.get(i, 0.0) + w for i, w in b.items()}, p + q)
-                for (a, p), (b, q) in product(forms, options)
-            ]
-        return forms
+    def _labels(self, over: OverGroups) -> Sequence[Value | None]:
+        """The classes that it runs over too."""
+        return self.classes if len(self.classes) > 2 and any(map(_lacks_class, over.leaves())) else [None]
 
     def _gap(self, gap: Gap, weight: float) -> list[LinearForm]:
-        pairs = (pair for rates in self._compared(gap) for pair in permutations(rates, 2))
-        return [({a: weight * gap.factor, b: -weight}, 0.0) for a, b in pairs]
+        pairs = (pair for forms in self._compared(gap) for pair in permutations(forms, 2))
+        return [_added(_scaled(high, weight * gap.factor), _scaled(low, -weight)) for high, low in pairs]
 
-    def _compared(self, gap: Gap) -> list[list[int]]:
-        """For each class that the gap covers, the numbers of the groups' rates."""
-        groups = self.groups[gap.by]
-        if len(groups) < 2:
+    def _compared(self, gap: Gap) -> list[list[LinearForm]]:
+        if len(self.groups[gap.by]) < 2:
             raise DerandError(f"{gap} compares groups, but the column {gap.by!r} holds only one.")
+        return self._by_group(gap)
+
+    def _by_group(self, over: OverGroups) -> list[list[LinearForm]]:
+        """Its formula, for each class that it covers and each group."""
+        groups = self.groups[over.by]
         return [
-            [self.number(restricted(replace(gap.rate, label=label), {gap.by: group})) for group in groups]
-            for label in self._labels(gap.rate)
+            [self.expand(in_group(over, each, label))[0] for each in groups] for label in self._labels(over)
         ]
+
+
+def in_group(over: OverGroups, group: Value, label: Value | None) -> Sum:
+    """Its formula on one group, with `label` as the class of the rates that name none."""
+
+    def own(rate: Rate) -> Basic:
+        assert isinstance(rate, Basic)
+        return restricted(replace(rate, label=label) if _lacks_class(rate) else rate, {over.by: group})
+
+    whole = Sum.of(over.rate)
+    return Sum(tuple((weight, own(rate)) for weight, rate in whole.terms), whole.constant)
+
+
+def _lacks_class(rate: Basic) -> bool:
+    return rate.definition.per_class and rate.label is None
+
+
+def _scaled(form: LinearForm, factor: float) -> LinearForm:
+    weights, constant = form
+    return {rate: factor * weight for rate, weight in weights.items()}, factor * constant
+
+
+def _added(first: LinearForm, second: LinearForm) -> LinearForm:
+    (own, constant), (other, more) = first, second
+    return own | {rate: own.get(rate, 0.0) + weight for rate, weight in other.items()}, constant + more
 
 
 class Spread(NamedTuple):
@@ -231,6 +268,12 @@ class LinearForms:
         is_low = torch.arange(index.shape[1]) == 1
         weight = weight[:groups]
         return Spread(forms, LinearForms(ends, weight * ~is_low), LinearForms(ends, weight * is_low))
+
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """Of forms that set one rate against another: each one's rate of positive weight, and its other."""
+        order = self.weight[:, :2].argsort(dim=1, descending=True)
+        lowered, raised = self.index.gather(1, order).unbind(1)
+        return lowered, raised
 
     def combine(self, multipliers: Tensor, terms: int) -> Tensor:
         """The weight `[terms]` of each term in Σ multiplier · piece."""

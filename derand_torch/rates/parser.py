@@ -17,7 +17,17 @@ from typing import Any, NamedTuple, NoReturn
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.basic import RATES
 from derand_torch.rates.class_means import MEANS, ClassMean
-from derand_torch.rates.expressions import WORD, Basic, Constraint, Rate, gap, restricted
+from derand_torch.rates.expressions import (
+    WORD,
+    Basic,
+    Constraint,
+    Rate,
+    gap,
+    maximum,
+    minimum,
+    restricted,
+    worst,
+)
 from derand_torch.rates.presets import PRESETS
 
 MAX_DEPTH = 40
@@ -27,6 +37,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **RATES,
     "abs": abs,
     "gap": gap,
+    "worst": worst,
+    "max": maximum,
+    "min": minimum,
     **PRESETS,
     **{name: partial(ClassMean, name) for name in MEANS},
 }

@@ -22,9 +22,13 @@ def equalized_odds(slack: float = 0.02, by: str = "group") -> list[Constraint]:
     return [*equal_opportunity(slack, by), gap(fpr(), by) <= slack]
 
 
-def four_fifths(ratio: float = 0.8, by: str = "group") -> list[Constraint]:
-    """Every group's positive rate is at least `ratio` times that of any other."""
-    return [gap(positive_rate(), by, factor=ratio) <= 0]
+def four_fifths(ratio: float = 0.8, by: str = "group", label: Value | None = None) -> list[Constraint]:
+    """Every group is decided `label` at least `ratio` times as often as any other.
+
+    `label` is the outcome that people want, by default the positive class. Where 1 is a default on a loan,
+    approvals are `label=0`.
+    """
+    return [gap(positive_rate(label=label), by, factor=ratio) <= 0]
 
 
 def roc_matching(

@@ -16,7 +16,8 @@ from derand_torch.kernels.output import Output
 from derand_torch.rates import surrogates
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.class_means import ClassMean
-from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum
+from derand_torch.rates.directions import better, check_lowered
+from derand_torch.rates.expressions import Basic, Constraint, Rate, columns_run_over
 from derand_torch.rates.labels import Labels, score_matrix
 from derand_torch.rates.parser import parse_constraints, parse_objective
 
@@ -66,17 +67,14 @@ class Problem:
             objective = squared_error() if regression else error()
         if not isinstance(objective, Rate):
             raise DerandError(f"The objective must be a rate such as error(), not {objective!r}.")
-        if any(rate.definition.ratio for rate in objective.leaves()):
-            raise DerandError("precision() and fscore() can be bounded, but cannot be the objective.")
         self.objective = objective
         self.maximize = _direction(objective) if maximize is None else maximize
-        if isinstance(objective, ClassMean) and not self.maximize:
-            raise DerandError(f"{objective} is a mean of accuracies, so it can only be maximised.")
         self.levels = {column: _names(column, names) for column, names in (levels or {}).items()}
         self.min_group = checked("min_group", min_group)
         if not isinstance(blank_is_group, bool):
             raise DerandError(f"blank_is_group is true or false, not {blank_is_group!r}.")
         self.blank_is_group = blank_is_group
+        _check_supported(self)
 
     def __call__(
         self,
@@ -160,27 +158,18 @@ def has_heads(problem: Problem) -> bool:
 def output_of(problem: Problem, width: int) -> Output:
     """What `width` scores a row mean, going by the rates."""
     if is_regression(problem):
-        if width != 1 or not all(rate.definition.regression for rate in rates_of(problem)):
-            raise DerandError("Regression takes one score a row, and only squared_error() and share().")
+        if width != 1:
+            raise DerandError(f"Regression takes one score a row, and the model gives {width}.")
         return Output("regression")
     return Output("binary" if has_heads(problem) or width == 1 else "multiclass", width)
 
 
 def columns_of(problem: Problem) -> tuple[list[str], list[str], list[str]]:
-    """The columns that pick rows, those that a gap runs over, and those that hold earlier decisions."""
-
-    def gaps(rate: Rate) -> Iterator[str]:
-        if isinstance(rate, Gap):
-            yield rate.by
-        elif isinstance(rate, Abs):
-            yield from gaps(rate.inner)
-        elif isinstance(rate, Sum):
-            yield from (column for _, term in rate.terms for column in gaps(term))
-
+    """The columns that pick rows, those whose groups are compared, and those that hold earlier decisions."""
     rates = rates_of(problem)
     return (
         sorted({column for rate in rates for column, _ in rate.where}),
-        sorted({column for part in expressions_of(problem) for column in gaps(part)}),
+        sorted({column for part in expressions_of(problem) for column in columns_run_over(part)}),
         sorted({rate.reference for rate in rates if rate.reference is not None}),
     )
 
@@ -233,11 +222,19 @@ def _names(column: str, names: Sequence[Any]) -> list[str]:
 
 def _direction(objective: Rate) -> bool:
     """Whether to maximise: every term must pull the same way, as in tpr() - fpr()."""
-
-    def better(rate: Rate) -> int:
-        return -1 if isinstance(rate, Abs | Gap) else next(rate.leaves()).definition.better
-
-    pulls = {better(rate) * (1 if weight > 0 else -1) for weight, rate in Sum.of(objective).terms} - {0}
-    if len(pulls) != 1:
+    if not (pull := better(objective)):
         raise DerandError(f"Say which way is better: 'minimize {objective}' or 'maximize {objective}'.")
-    return pulls == {1}
+    return pull > 0
+
+
+def _check_supported(problem: Problem) -> None:
+    """Refuse what no rows and no model could make trainable."""
+    objective = problem.objective
+    if not isinstance(objective, ClassMean):
+        check_lowered(objective, -1.0 if problem.maximize else 1.0)
+    elif not problem.maximize:
+        raise DerandError(f"{objective} is a mean of accuracies, so it can only be maximised.")
+    for constraint in problem.constraints:
+        check_lowered(constraint.excess)
+    if is_regression(problem) and (others := [r for r in rates_of(problem) if not r.definition.regression]):
+        raise DerandError(f"Regression takes only squared_error() and share(), and not {others[0]}.")

@@ -1,7 +1,7 @@
 """Column generation where the best member for given costs is known without training."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers import frank_wolfe
 from derand_torch.solvers.base import by_constraint
-from derand_torch.solvers.column_generation import price
+from derand_torch.solvers.column_generation import lagrangian, price
+from derand_torch.solvers.mixing import priced_mixture
 from derand_torch.solvers.program import Program
 
 FIRM = 1e3  # the price of exceeding a limit. A floor on precision can be worth hundreds
@@ -55,10 +56,15 @@ def best_responses(
     limits = compiled.limits
     found: list[tuple[Tensor, Tensor, Tensor]] = []
     size = compiled.goal_size
-    program = Program(goal, limits, elastic=give, penalty=FIRM * size)
+    is_curved = len(compiled.curved_rates) > 0
+    settings: dict[str, Any] = {"elastic": give, "penalty": FIRM * size}
+    program = Program(goal, limits, **settings)
+    mixed = None
 
     def add(multipliers: Tensor, costs: Tensor | None = None) -> Tensor:
-        parameters, table = respond(price(compiled, multipliers, row_counts) if costs is None else costs)
+        parameters, table = respond(
+            price(compiled, multipliers, row_counts, mixed) if costs is None else costs
+        )
         terms = compiled.terms(table)
         found.append((parameters, terms, by_constraint(compiled, multipliers)))
         program.add(terms[None])
@@ -71,10 +77,12 @@ def best_responses(
     centre = unconstrained
     idle = 0
     for _ in range(min(_MOST_ROUNDS, _MOST_COUNTS // (2 * row_counts.numel()))):
-        weights, _, duals = program.solve()
+        weights, _, duals = (
+            priced_mixture(compiled, program.terms, **settings) if is_curved else program.solve()
+        )
         mixed = weights @ program.terms
-        saving = mixed - add(duals)
-        gained = duals @ torch.cat([goal(saving), limits(saving)]) >= _GOOD_ENOUGH * size
+        of_terms = lagrangian(compiled, duals, mixed)
+        gained = (program.terms @ of_terms).min() - add(duals) @ of_terms >= _GOOD_ENOUGH * size
         idle = 0 if gained else idle + 1
         if idle >= (patience if len(limits) else 1):
             break

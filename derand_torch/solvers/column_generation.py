@@ -13,7 +13,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants, measure
 from derand_torch.solvers.cuts import Cuts
-from derand_torch.solvers.mixing import mix, without_units
+from derand_torch.solvers.mixing import priced_mixture
 from derand_torch.solvers.program import Mixture
 
 PENALTY = 10.0  # the price of exceeding a constraint while no mixture is feasible; it bounds the multipliers
@@ -41,6 +41,7 @@ class ColumnGeneration(Solver):
                 "The lp solver's step_size is a share of the way to the duals: above 0, at most 1."
             )
         self.multipliers[: len(compiled.goal)] = 1 / len(compiled.goal)
+        self._near: Tensor | None = None  # the terms at which a curved problem is priced
         # Searches run on the CPU, where a weighted count is the same every time.
         self._cpu_labels = labels.map(Tensor.cpu)
         self._cell = compiled.cells(labels).cpu()
@@ -84,7 +85,7 @@ class ColumnGeneration(Solver):
         compiled = self.compiled
         if compiled.output.kind == "binary":
             # Log loss finds a good ranking; the thresholds that are best for the true costs are searched for.
-            costs = price(compiled, self.multipliers, self.row_counts)
+            costs = self._price(self.multipliers)
             weight = self._cpu_labels.weight
             cuts = (Cuts(head, self._cell, compiled.cells.count, weight) for head in scores.cpu().T)
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
@@ -96,9 +97,9 @@ class ColumnGeneration(Solver):
             self._shift_classes(step, scores, snapshots)
         if self._needs_only_a_cut:
             self._cut_within_limits(step, scores.cpu(), snapshots)
-        if len(self.multipliers) > 1:
-            terms = without_units(compiled, snapshots.terms)
-            mixture = mix(terms, compiled.goal, compiled.limits, penalty=PENALTY * compiled.goal_size)
+        if len(self.multipliers) > 1 or len(compiled.curved_rates):
+            mixture = priced_mixture(compiled, snapshots.terms, penalty=PENALTY * compiled.goal_size)
+            self._near = mixture.weights @ snapshots.terms
             if self._is_stalled(mixture, snapshots.source == step):
                 self.multipliers[len(compiled.goal) :] = 0  # the way back to the duals passes new members
             else:
@@ -108,7 +109,7 @@ class ColumnGeneration(Solver):
     def _cut_two_logits(self, step: int, scores: Tensor, snapshots: Snapshots) -> None:
         """Their difference is one score, and gets its best threshold as that does."""
         compiled = self.compiled
-        costs = price(compiled, self.multipliers, self.row_counts)
+        costs = self._price(self.multipliers)
         cuts = Cuts(scores.diff()[:, 0], self._cell, compiled.cells.count, self._cpu_labels.weight)
         edge, _ = cuts.cheapest(costs.diff()[:, 0])
         offsets = torch.stack([torch.zeros_like(edge), -edge])[None]
@@ -169,9 +170,16 @@ class ColumnGeneration(Solver):
         arrived = (own - duals).abs().sum() < _NEAR * duals.sum()
         return bool(arrived and mixture.slack <= 0 and not mixture.weights[newest].any())
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"near": self._near} if len(self.compiled.curved_rates) else {})
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._near = None if state.get("near") is None else state["near"].cpu()
         self._set_costs()
+
+    def _price(self, multipliers: Tensor) -> Tensor:
+        return price(self.compiled, multipliers, self.row_counts, self._near)
 
     def _set_costs(self) -> None:
         """Scale the loss to the size of an ordinary one, so that any optimizer's settings still suit it."""
@@ -184,7 +192,7 @@ class ColumnGeneration(Solver):
         self._limit_costs = (limit_costs * self._own_share).float().to(self.device)
 
     def _row_costs(self, multipliers: Tensor) -> tuple[Tensor, float]:
-        costs = price(self.compiled, multipliers, self.row_counts)
+        costs = self._price(multipliers)
         rows = self.row_counts[:, ROWS]
         if self.compiled.output.kind == "multiclass":
             costs = costs - costs.amax(1, keepdim=True)
@@ -216,9 +224,16 @@ def _class_weights(compiled: CompiledProblem, multipliers: Tensor, row_counts: T
     return saved / compiled.cells.y.bincount(rows).clamp(min=1e-300)
 
 
-def price(compiled: CompiledProblem, multipliers: Tensor, row_counts: Tensor) -> Tensor:
-    """What each event of one row adds to the Lagrangian, times the number of rows: `[cells, events]`."""
+def lagrangian(compiled: CompiledProblem, multipliers: Tensor, near: Tensor | None) -> Tensor:
+    """Its weight on each term, for models whose terms are `near` these."""
     terms = 2 * len(compiled.rates) + 1
-    of_goal, of_limits = multipliers.split([len(compiled.goal), len(compiled.limits)])
-    weights = compiled.goal.combine(of_goal, terms) + compiled.limits.combine(of_limits, terms)
-    return compiled.costs(weights, row_counts)[:, :ROWS]
+    goal, limits = compiled.tangent(near)
+    of_goal, of_limits = multipliers.split([len(goal), len(limits)])
+    return goal.combine(of_goal, terms) + limits.combine(of_limits, terms)
+
+
+def price(
+    compiled: CompiledProblem, multipliers: Tensor, row_counts: Tensor, near: Tensor | None = None
+) -> Tensor:
+    """What each event of one row adds to the Lagrangian, times the number of rows: `[cells, events]`."""
+    return compiled.costs(lagrangian(compiled, multipliers, near), row_counts)[:, :ROWS]

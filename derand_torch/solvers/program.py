@@ -22,6 +22,8 @@ _OPTIONS: dict[str, bool | float | str] = {
     "primal_feasibility_tolerance": TOLERANCE,
 }
 
+Fence = LinearForms | None
+
 
 class Mixture(NamedTuple):
     weights: Tensor  # [members]
@@ -33,13 +35,15 @@ class Program:
     """Minimises max(goal) + penalty·s over mixtures of the members, subject to limits ≤ room + s·elastic.
 
     Only the limits that a solution breaks enter it. Simplex returns a vertex, so with m inequalities and a
-    linear goal at most m + 1 members have weight.
+    linear goal at most m + 1 members have weight. A `fence` is forms that must be at most zero whatever it
+    costs, and that get no multipliers.
     """
 
     def __init__(
         self,
         goal: LinearForms,
         limits: LinearForms,
+        fence: Fence = None,
         *,
         room: Tensor | None = None,
         elastic: Tensor | None = None,
@@ -47,7 +51,7 @@ class Program:
         least_slack: float = 0.0,
     ) -> None:
         self._terms = np.zeros((0, 0))
-        self._rows = _Rows(goal, limits, room, elastic)
+        self._rows = _Rows(goal, limits, fence or LinearForms.of([]), room, elastic)
         self._active = np.zeros(0, np.int64)  # the rows that have entered, in their order there
         self._own = self._rows.own.shape[1]
         self._highs = highspy.Highs()
@@ -126,7 +130,12 @@ class _Rows:
     """
 
     def __init__(
-        self, goal: LinearForms, limits: LinearForms, room: Tensor | None, elastic: Tensor | None
+        self,
+        goal: LinearForms,
+        limits: LinearForms,
+        fence: LinearForms,
+        room: Tensor | None,
+        elastic: Tensor | None,
     ) -> None:
         count = len(goal) + len(limits)
         rooms = np.zeros(count)
@@ -147,7 +156,7 @@ class _Rows:
         singles = np.flatnonzero(self._is_single)
         of_goal, of_limits = map(torch.from_numpy, np.split(self._is_single, [len(goal)]))
         ends = [end for spread in self._spreads for end in (spread.high, spread.low)]
-        joined = LinearForms.join([goal[of_goal], limits[of_limits], *ends])
+        joined = LinearForms.join([goal[of_goal], limits[of_limits], *ends, fence])
         self._index = joined.index.numpy()
         self._weight = joined.weight.numpy()
         self._starts = np.cumsum([len(singles), *map(len, ends)])

@@ -76,7 +76,8 @@ def _assign(compiled: CompiledProblem, terms: Tensor, weights: Tensor, strict: b
     errors = terms.index_select(1, by_weight).sub_(expected[:, None])
     moving = (terms != terms[:, :1]).flatten(0, 1).any(0)  # most denominators are the same for all members
     of_rates = errors[..., moving] / compiled.term_sizes[moving]
-    effects = torch.cat([of_rates, compiled.goal(errors) / compiled.goal_size], dim=2)
+    goal, _ = compiled.tangent(expected.sum(0))
+    effects = torch.cat([of_rates, goal(errors) / compiled.goal_size], dim=2)
     finalists = by_weight[cancelling_choices(effects)]
     if not strict:
         return finalists[0]

@@ -22,7 +22,7 @@ from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import constants
 from derand_torch.solvers.best_response import FIRM
 from derand_torch.solvers.ensemble import Ensemble, Margins
-from derand_torch.solvers.mixing import mix
+from derand_torch.solvers.mixing import priced_mixture
 from derand_torch.solvers.rows import Rows, count_members
 from derand_torch.strategies.margins import stacked
 
@@ -53,9 +53,7 @@ class Estimate:
     def margins(self, terms: Tensor) -> Margins:
         """The problem, with the estimated limits eased as far as their price asks of these members."""
         compiled = self.compiled
-        best = mix(
-            terms, compiled.goal, compiled.limits, elastic=self.give, penalty=FIRM * compiled.goal_size
-        )
+        best = priced_mixture(compiled, terms, elastic=self.give, penalty=FIRM * compiled.goal_size)
         excess = compiled.figures(best.weights @ terms).excess.nan_to_num(0.0).clamp(min=0)
         sizes = -_SPARE * excess[compiled.owner[self.estimated]]
         return Margins(self.rows, held_out.with_margins(compiled, sizes), sizes, terms)

@@ -17,7 +17,9 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.linear_forms import LinearForms
 from derand_torch.solvers.ensemble import Ensemble, Pool
 from derand_torch.solvers.mixing import shrink
+from derand_torch.solvers.program import Fence, Mixture
 from derand_torch.solvers.rows import Rows, count_members
+from derand_torch.solvers.tangents import settled
 from derand_torch.strategies.base import FitData
 from derand_torch.strategies.margins import as_strategies_see
 
@@ -83,8 +85,10 @@ def _disagreement(members: Members, other: int, sample: Rows) -> Tensor:
 def _best_mixture(compiled: CompiledProblem, terms: Tensor, surcharge: Tensor) -> Tensor:
     """Each member's `surcharge` joins its objective, as one more term before the final one."""
     place = terms.shape[1] - 1
-    terms = torch.cat([terms[:, :place], surcharge[:, None], terms[:, place:]], dim=1)
-    goal = LinearForms(
-        pad(compiled.goal.index, (0, 1), value=place), pad(compiled.goal.weight, (0, 1), value=1)
-    )
-    return shrink(terms, goal, compiled.limits, compiled.owner)
+    charged = torch.cat([terms[:, :place], surcharge[:, None], terms[:, place:]], dim=1)
+
+    def solve(goal: LinearForms, limits: LinearForms, fence: Fence) -> Mixture:
+        goal = LinearForms(pad(goal.index, (0, 1), value=place), pad(goal.weight, (0, 1), value=1))
+        return shrink(charged, goal, limits, fence, compiled.owner)
+
+    return settled(compiled, terms, solve).weights
