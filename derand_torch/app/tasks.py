@@ -161,7 +161,7 @@ class Custom(Task):
         return is_regression(self._parsed())
 
     def has_own_objective(self) -> bool:
-        """A class mean takes no constraints, so it is compared with the usual classifier."""
+        """A class mean is compared with the usual classifier."""
         objective = self._parsed().objective
         return not isinstance(objective, ClassMean) and objective not in (error(), squared_error())
 

@@ -119,7 +119,7 @@ def warn_not_monotone(strategy: str) -> None:
 
 
 def _candidates(task: Task, ensemble: Ensemble) -> Iterator[Iterator[Candidate]]:
-    rounds = _ROUNDS if len(task.steering.compiled.limits) else 0
+    rounds = 0 if task.steering.compiled.has_fixed_costs else _ROUNDS
     bank = ensemble.members.bank
     if not isinstance(bank, Heads):
         return member_candidates(task, ensemble, rounds)

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from derand_torch.guarantees.measured import Measured, uses_labels
+from derand_torch.guarantees.measured import Measured, rates_in, uses_labels
+from derand_torch.rates.basic import positive_rate
+from derand_torch.rates.expressions import Gap, spell
 from derand_torch.rates.groups import NO_GROUP, Groups, groups_of, listed
 from derand_torch.rates.labels import HAS_LABEL, Labels
 from derand_torch.rates.levels import MISSING_LEVEL, blank_groups
+from derand_torch.rates.linear_forms import largest
 from derand_torch.rates.problem import Problem, columns_of
 
 _MOST_NAMES = 5
@@ -21,7 +24,7 @@ _USUAL_MIN_GROUP = 30
 class Caveat:
     """Where one `is_partial`, the constraints cannot be said to hold for the rows as a whole."""
 
-    about: str  # "labels", "groups", "weights" or "training rows"
+    about: str  # "labels", "groups", "weights", "outcome" or "training rows"
     rows: int
     text: str
     is_partial: bool = False
@@ -50,6 +53,7 @@ def caveats_of(measured: Measured, training: Training) -> list[Caveat]:
         *_of_labels(measured, training),
         *_of_groups(measured, training),
         *_of_weights(measured, training),
+        *_of_outcome(measured),
     ]
     text = (
         f"These rows include the {training.reused_rows:,} that the model was trained on, so its figures are "
@@ -160,6 +164,26 @@ def _of_weights(measured: Measured, training: Training) -> Iterator[Caveat]:
             "here are not those that were constrained. Add the weights, or weights of 1 if rows count alike."
         )
         yield Caveat("weights", measured.rows, text, is_partial=True)
+
+
+def _of_outcome(measured: Measured) -> Iterator[Caveat]:
+    """A four-fifths rule that names no outcome may guard the one that nobody wants."""
+    compiled = measured.compiled
+    if compiled.output.classes != 2:
+        return
+    other, positive = map(spell, compiled.classes)
+    rates = compiled.values(measured.terms)
+    for index, limit in compiled.ratio_limits.items():
+        if isinstance(limit.other, Gap) and limit.rate == positive_rate():
+            shares = 1 - rates[rates_in(compiled, compiled.stated_by(index))]
+            ratio = -largest(-shares) / largest(shares)
+            if ratio < limit.limit:
+                text = (
+                    f"{compiled.problem.constraints[index]} protects the outcome {positive}. For the outcome "
+                    f"{other} the ratio is {ratio:.2f}, not {limit}. If that is the one people want, use "
+                    f"four_fifths(label={other})."
+                )
+                yield Caveat("outcome", measured.rows, text)
 
 
 def _are_in(codes: Tensor, chosen: list[int]) -> Tensor:

@@ -47,6 +47,8 @@ def changes(old: Tensor, new: Tensor, measured: Measured, confidence: float) -> 
     reach = np.quantile(np.abs(change[1:] - change[0]), confidence, axis=0)
     problem = counting.problem
     names = [str(problem.objective), *(str(as_limit(each)[0]) for each in problem.constraints)]
+    for index, ratio in counting.ratio_limits.items():
+        names[1 + index] = ratio.in_words(counting.classes)
     columns = before[0], after[0], change[0], change[0] - reach, change[0] + reach
     return [
         Change(name, *map(known, row))
@@ -62,4 +64,7 @@ def _figures(compiled: CompiledProblem, flat_tables: np.ndarray) -> np.ndarray:
     excess = compiled.excess_by_constraint(terms).numpy()
     limits = map(as_limit, compiled.problem.constraints)
     quantities = [limit + sign * column for (_, limit, sign), column in zip(limits, excess.T, strict=True)]
+    ratios = compiled.ratio_by_constraint(terms).numpy()
+    for index in compiled.ratio_limits:
+        quantities[index] = ratios[:, index]
     return np.column_stack([objective.numpy(), *quantities])

@@ -7,6 +7,7 @@ from typing import Any
 from derand_torch.guarantees.caveats import Caveat
 from derand_torch.guarantees.certificate import Certificate, Entry
 from derand_torch.guarantees.verdicts import Check, Interval, RateInterval, Verdict
+from derand_torch.rates.ratio_limits import bound_in_words
 
 _MOST_RATES = 24
 
@@ -59,9 +60,9 @@ class Statement:
         yield from (f"  Note: {caveat.text}" for caveat in certificate.caveats)
         for check in self.constraints:
             part = f" on the {check.judged_on:,} rows with a label" * (check.judged_on < certificate.rows)
-            yield f"  {check.name}: {check.verdict}{part}. It {_range(check)}."
+            yield f"  {check.name}: {check.verdict}{part}. {_standing(check)}."
             needed = f" A verdict would take roughly {check.rows_needed:,} rows." if check.rows_needed else ""
-            yield f"    {check.quantity} is {check.proof}.{needed}"
+            yield f"    {check.shown.quantity} is {check.shown.proof}.{needed}"
         if rates := [rate for rate in self.rates if rate.name != self.objective.name]:
             yield from ("", "Rates")
         yield from (f"  {rate.name} {_range(rate)} on {rate.rows:,} rows" for rate in rates[:_MOST_RATES])
@@ -82,6 +83,12 @@ class Statement:
 def printable(text: str) -> str:
     """Users' names may hold control characters, which a terminal would obey."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _standing(check: Check) -> str:
+    if (ratio := check.as_ratio) is None:
+        return f"It {_range(check)}"
+    return f"The ratio {_range(ratio)}, and must be {bound_in_words(ratio.relation, ratio.limit)}"
 
 
 def _range(interval: Interval) -> str:

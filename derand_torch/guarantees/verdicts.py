@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Literal
 
 import torch
 
 from derand_torch.guarantees.measured import Measured, is_loss, rates_in, uses_labels
+from derand_torch.guarantees.ratio_bounds import ratio_bounds
 from derand_torch.rates.class_means import MEANS, ClassMean
 from derand_torch.rates.compiled import Figures
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
@@ -48,6 +49,12 @@ class Check(Interval):
     rows_needed: int | None  # an estimate of all the rows that a verdict would take, if the value stayed
     rests_on: str
     judged_on: int  # the rows that can answer it: those with a label, if it needs one
+    as_ratio: "Check | None" = None  # the same check, where it reads as a bound on a ratio
+
+    @property
+    def shown(self) -> "Check":
+        """As people read it."""
+        return self.as_ratio or self
 
     @property
     def proven_limit(self) -> str:
@@ -62,7 +69,9 @@ class Check(Interval):
         """Such as "at most 0.0701, with 95% confidence", or why nothing is proven."""
         if self.proven is not None:
             return f"{self.proven_limit}, with {100 * self.confidence:g}% confidence"
-        return f"not proven, as {'the squared error has no bound' if self.rows else 'a rate has no rows'}"
+        if not self.rows:
+            return "not proven, as a rate has no rows"
+        return f"not proven, as {'the squared error' if 'squared_error(' in self.name else 'it'} has no bound"
 
 
 @dataclass(frozen=True)
@@ -83,11 +92,9 @@ def assess(measured: Measured, confidence: float, level: float) -> Assessment:
     """`level` is 1 − `confidence`, less the price of any selection."""
     compiled = measured.compiled
     figures = compiled.figures(measured.terms)
-    stated = compiled.limits[compiled.stated]
-    owner = compiled.owner[compiled.stated]
     checks = [
-        _check(constraint, stated[owner == index], figures.excess[index].item(), measured, confidence, level)
-        for index, constraint in enumerate(compiled.problem.constraints)
+        _check(index, figures, measured, confidence, level)
+        for index in range(len(compiled.problem.constraints))
     ]
     rates = list(_rate_intervals(measured, figures, level))
     return Assessment(_overall(checks), checks, _objective(measured, figures, level), rates)
@@ -114,20 +121,16 @@ def roughly(count: float) -> int:
     return round(float(f"{count:.2g}"))
 
 
-def _check(
-    constraint: Constraint,
-    forms: LinearForms,
-    excess: float,
-    measured: Measured,
-    confidence: float,
-    level: float,
-) -> Check:
-    """The constraint is that the largest of `forms`, which is `excess` on these rows, is at most zero.
+def _check(index: int, figures: Figures, measured: Measured, confidence: float, level: float) -> Check:
+    """The constraint is that the largest of its forms is at most zero.
 
     A wrong "holds" for all constraints needs one for a broken constraint, so each gets the whole `level`. A
     wrong "fails" for any of them is a wrong "fails" for all, so that rests on intervals which share it.
     """
     compiled = measured.compiled
+    constraint = compiled.problem.constraints[index]
+    forms = compiled.stated_by(index)
+    excess = figures.excess[index].item()
     rates = rates_in(compiled, forms)
     fewest = min(measured.sizes[rates].tolist(), default=measured.rows)
     tail = level / (2 * len(compiled.problem.constraints))
@@ -141,7 +144,7 @@ def _check(
         needed = known(measured.rows * ((proven if excess < 0 else least) / excess - 1) ** 2)
     quantity, limit, sign = as_limit(constraint)
     low, high = sorted(limit + sign * end for end in (least, most))
-    return Check(
+    check = Check(
         name=str(constraint),
         value=known(limit + sign * excess),
         low=known(max(low, _floor(quantity))),
@@ -158,6 +161,20 @@ def _check(
         + (", melded for two rates of separate rows, else under a union bound" if len(rates) > 1 else ""),
         judged_on=measured.labelled_rows if uses_labels(constraint) else measured.rows,
     )
+    if (ratio := compiled.ratio_limits.get(index)) is None:
+        return check
+    bounds = ratio_bounds(measured, forms, ratio.relation, level, tail)
+    as_ratio = replace(
+        check,
+        value=known(figures.ratios[index].item()),
+        low=known(bounds.low),
+        high=known(bounds.high),
+        quantity=ratio.in_words(compiled.classes),
+        relation=ratio.relation,
+        limit=ratio.limit,
+        proven=None if check.proven is None else known(bounds.proven),
+    )
+    return replace(check, as_ratio=as_ratio)
 
 
 def _objective(measured: Measured, figures: Figures, level: float) -> Interval:

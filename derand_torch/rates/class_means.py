@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.basic import tpr
 from derand_torch.rates.expressions import Basic, Rate
+
+_SMOOTHING = 1e-3  # keeps the gradient finite where a class has no correct row
 
 MEANS: dict[str, Callable[[Tensor], Tensor]] = {
     "gmean": lambda accuracy: accuracy.log().mean(-1).exp(),
@@ -27,6 +30,9 @@ class ClassMean(Rate):
 
     def leaves(self) -> Iterator[Basic]:
         yield tpr()
+
+    def gradient(self, accuracy: Tensor) -> Tensor:
+        return torch.func.grad(MEANS[self.name])(accuracy.clamp(_SMOOTHING, 1 - _SMOOTHING))
 
     def __str__(self) -> str:
         return f"{self.name}()"

@@ -6,7 +6,7 @@ passing each bin edge. A mixture's table is the same mixture of its members' tab
 
 A *terms* vector `[..., 2·rates + 1]` holds the numerators, the denominators and a one, scaled so that a
 denominator is one unless it depends on the decisions. So forms are linear in it, even a bound on precision.
-Any other form with such a ratio is *curved*, and solvers take its `tangent`.
+Any other form with such a ratio is *curved*, as is a class mean, and solvers take its `tangent`.
 """
 
 import warnings
@@ -30,6 +30,7 @@ from derand_torch.rates.inequalities import Inequalities, inequalities
 from derand_torch.rates.labels import Labels, check_labels
 from derand_torch.rates.linear_forms import LinearForms, largest
 from derand_torch.rates.problem import Problem, columns_of, output_of, rates_of
+from derand_torch.rates.ratio_limits import ratio_limit
 
 _ROUNDING = 1e-8  # a violation below this comes from the arithmetic, not from any row
 
@@ -51,7 +52,7 @@ class Figures:
     disparity: float
     excess: Tensor  # [constraints]
     rates: Tensor  # [rates]
-    ratios: Tensor  # [constraints]: NaN but for those with a `ratio_limit`
+    ratios: Tensor  # [constraints]
 
 
 class CompiledProblem:
@@ -59,19 +60,21 @@ class CompiledProblem:
 
     Attributes:
         rates: The basic rates, in the order of every `[rates]` axis.
-        goal: Forms whose largest is to be minimised. Empty for a `ClassMean`.
+        goal: Forms whose largest is to be minimised. Empty for a `ClassMean` without constraints.
         limits: Forms that must all be at most zero; `owner` gives each one's constraint.
         matrix: Sparse; it takes a flat table to its `counts`.
         absent: Marks the rates that `leaving_out` has taken out of the goal and the limits.
-        curved_rates: The ratios that curved forms weigh.
+        curved_rates: The rates in which forms are curved.
+        bending_terms: For each of those, the term whose change makes a tangent inexact.
+        ratio_limits: By their index, the constraints that read as a bound on a ratio of two rates.
         stated: The `limits` that the user wrote. The rest keep the denominators of ratios above zero.
     """
 
     def __init__(self, problem: Problem, output: Output, labels: Labels) -> None:
         self.problem = problem
         self.output = output
-        limits = (constraint.ratio_limit for constraint in problem.constraints)
-        self._ratio_limits = {index: limit for index, limit in enumerate(limits) if limit}
+        limits = enumerate(map(ratio_limit, problem.constraints))
+        self.ratio_limits = {index: limit for index, limit in limits if limit}
         self.edges = edges_of(problem)
         picked, compared, references = columns_of(problem)
         for name in (*picked, *references):
@@ -85,11 +88,10 @@ class CompiledProblem:
                 f"The levels name {len(classes)} classes, but the scores stand for {output.classes}. "
                 "Give one score for each class."
             )
+        self.classes = classes
         self.groups = {name: groups_of(problem, name, labels) for name in compared}
-        linear = inequalities(
-            problem, {name: list(each.compared) for name, each in self.groups.items()}, classes
-        )
-        self._adopt(linear)
+        groups = {name: list(each.compared) for name, each in self.groups.items()}
+        self._adopt(inequalities(problem, groups, classes))
         self.absent = torch.zeros(len(self.rates), dtype=torch.bool)
         self._set_counting()
 
@@ -154,7 +156,11 @@ class CompiledProblem:
         self.owner = linear.owner
         self.stated = linear.stated
         self._ratio = torch.tensor([rate.definition.ratio for rate in self.rates])
-        self.curved_rates = ratios.curved_rates([self.goal, self.limits], self._ratio)
+        self._has_curved_mean = len(self.goal) == 1 and bool(self.class_rates)
+        of_ratios = ratios.curved_rates([self.goal, self.limits], self._ratio)
+        of_mean = torch.tensor(self.class_rates if self._has_curved_mean else [], dtype=torch.long)
+        self.curved_rates = torch.cat([of_ratios, of_mean])
+        self.bending_terms = torch.cat([of_ratios + len(self.rates), of_mean])
 
     def table(self, decisions: Tensor, labels: Labels) -> Tensor:
         """Count decisions `[rows, models, ...]` into `[models, cells, events + 1]`, on their device."""
@@ -193,6 +199,11 @@ class CompiledProblem:
         return costs
 
     @property
+    def has_fixed_costs(self) -> bool:
+        """Whether it is one linear objective alone, so that there are no prices to search for."""
+        return len(self.goal) + len(self.limits) <= 1 and not len(self.curved_rates)
+
+    @property
     def term_sizes(self) -> Tensor:
         """The scale of each term. All are 1, except for costs, which come in the user's own units."""
         return torch.tensor([rate.largest for rate in self.rates] + [1.0] * (len(self.rates) + 1)).double()
@@ -222,7 +233,11 @@ class CompiledProblem:
         if not len(self.curved_rates):
             return self.goal, self.limits
         near = ratios.middling(len(self.rates)) if terms is None else terms
-        return ratios.tangent(self.goal, self._ratio, near), ratios.tangent(self.limits, self._ratio, near)
+        goal = ratios.tangent(self.goal, self._ratio, near)
+        if self._has_curved_mean and isinstance(mean := self.problem.objective, ClassMean):
+            slopes = mean.gradient(near[self.class_rates])
+            goal = LinearForms(torch.tensor([self.class_rates]), -slopes[None])
+        return goal, ratios.tangent(self.limits, self._ratio, near)
 
     def violation(self, terms: Tensor) -> Tensor:
         """The largest excess; zero for a problem without constraints."""
@@ -242,6 +257,17 @@ class CompiledProblem:
         worst = worst.scatter_reduce(-1, owner.expand_as(peaks), peaks, "amax")
         return _rounded(torch.where(worst.isinf(), torch.nan, worst))
 
+    def ratio_by_constraint(self, terms: Tensor) -> Tensor:
+        """`[..., constraints]`; NaN but for those in `ratio_limits`."""
+        rates = self.values(terms)
+        found = rates.new_full((*terms.shape[:-1], len(self.problem.constraints)), torch.nan)
+        for index, limit in self.ratio_limits.items():
+            lowered, raised = self.stated_by(index).sides()
+            if len(lowered):
+                least = -largest(-rates[..., raised] / rates[..., lowered])
+                found[..., index] = least if limit.relation == ">=" else 1 / least
+        return found
+
     def figures(self, terms: Tensor) -> Figures:
         rates = self.values(terms)
         excess = self.excess_by_constraint(terms)
@@ -252,8 +278,14 @@ class CompiledProblem:
             disparity=largest(gaps).item() if len(gaps) else torch.nan,
             excess=excess,
             rates=rates,
-            ratios=self._ratios(rates),
+            ratios=self.ratio_by_constraint(terms),
         )
+
+    def miss(self, figures: Figures, constraint: int, digits: int) -> str:
+        """How far a constraint is exceeded, in words that follow "exceeded"."""
+        if limit := self.ratio_limits.get(constraint):
+            return f"with a ratio of {figures.ratios[constraint]:.{digits}f}, not {limit}"
+        return f"by {figures.excess[constraint]:.{digits}f}"
 
     def stated_by(self, constraint: int) -> LinearForms:
         return self.limits[self.stated][self.owner[self.stated] == constraint]
@@ -263,15 +295,6 @@ class CompiledProblem:
         if missing.any():
             rate = self.rates[int(missing.nonzero()[0])]
             raise DerandError(f"{_undefined(rate, rows)}. Add such rows, or use a rate that they have.")
-
-    def _ratios(self, rates: Tensor) -> Tensor:
-        found = rates.new_full((len(self.problem.constraints),), torch.nan)
-        for index, (relation, _) in self._ratio_limits.items():
-            lowered, raised = self.stated_by(index).sides()
-            if len(lowered):
-                most = largest((rates[lowered] / rates[raised]).clamp(max=1e300))
-                found[index] = most if relation == "<=" else 1 / most
-        return found
 
     def _peaks(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Excesses among which is each constraint's largest, and their constraints."""

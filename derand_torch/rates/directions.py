@@ -9,7 +9,7 @@ _UP = "bounded from below or maximised, but not pushed down"
 
 
 def better(rate: Rate) -> int:
-    """+1 if higher is better, as for tpr() - fpr(); −1 if lower is; 0 if its parts do not say, or disagree."""
+    """+1 if higher is better, as for tpr() - fpr(); −1 if lower is; 0 if its parts are silent or differ."""
     match rate:
         case Basic():
             return rate.definition.better

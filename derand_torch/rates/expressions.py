@@ -305,13 +305,12 @@ def gap(rate: Rate, by: str = "group", factor: float = 1.0) -> Rate:
     return Gap(rate, by, float(factor))
 
 
-def columns_run_over(rate: Rate) -> Iterator[str]:
-    """The column of each gap and each worst group in a formula."""
-    if isinstance(rate, OverGroups):
-        yield rate.by
-    elif isinstance(rate, Sum | Extreme):
+def parts_of(rate: Rate) -> Iterator[Rate]:
+    """A formula itself, and all that it adds up or takes the largest of."""
+    yield rate
+    if isinstance(rate, Sum | Extreme):
         for part in rate.options if isinstance(rate, Extreme) else (term for _, term in rate.terms):
-            yield from columns_run_over(part)
+            yield from parts_of(part)
 
 
 @dataclass(frozen=True, repr=False)
@@ -326,19 +325,6 @@ class Constraint:
     def excess(self) -> Rate:
         """By how much the constraint is exceeded; it holds where this is zero or less."""
         return self.left - self.right if self.relation == "<=" else self.right - self.left
-
-    @property
-    def ratio_limit(self) -> "tuple[str, float] | None":
-        """Its relation and limit as a bound on a ratio, if it is `a >= 0.8 * b` or a gap with a factor."""
-        excess = Sum.of(self.excess)
-        match excess.constant, excess.terms:
-            case 0, ((_, Gap(rate=Basic(), factor=factor)),) if factor != 1:
-                return ">=", factor
-            case 0, ((first, Basic()), (second, Basic())) if first * second < 0 and first != -second:
-                left, right = (Sum.of(side).terms for side in (self.left, self.right))
-                if len(left) == len(right) and left[0][0] > 0:
-                    return self.relation, right[0][0] / left[0][0]
-        return None
 
     def __bool__(self) -> bool:
         raise DerandError("A constraint is not true or false. Write a <= rate <= b as two constraints.")

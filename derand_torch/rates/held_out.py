@@ -61,7 +61,7 @@ def _on_sets(
     goal, *limits = (LinearForms(places[which][own.index], own.weight) for own, which in forms)
     linear = Inequalities(
         [restricted(compiled.rates[rate], sets[which]) for which, rate in used.nonzero().tolist()],
-        class_rates=[],
+        class_rates=number[-1, compiled.class_rates].tolist(),
         goal=goal,
         limits=LinearForms.join(limits),
         owner=torch.cat([compiled.owner[rows] for rows, _ in parts]),

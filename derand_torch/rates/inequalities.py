@@ -44,10 +44,10 @@ def inequalities(
 ) -> Inequalities:
     expander = Expander(groups, classes)
     expander.check_size(expressions_of(problem))
-    goal = []
     class_rates = []
     if isinstance(problem.objective, ClassMean):
         class_rates = [expander.number(tpr(label=label)) for label in classes]
+        goal = _stand_in(problem.objective, class_rates) if problem.constraints else []
     else:
         goal = expander.expand(problem.objective, -1.0 if problem.maximize else 1.0)
     expanded = [
@@ -78,6 +78,13 @@ def inequalities(
             [LinearForms.of([]), *map(partial(_differences, expander), problem.constraints, parts)]
         ),
     )
+
+
+def _stand_in(mean: ClassMean, class_rates: list[int]) -> list[LinearForm]:
+    """The worst class is the largest of some forms. Any other mean gets one, which its tangent replaces."""
+    if mean.name == "worst_class":
+        return [({rate: -1.0}, 0.0) for rate in class_rates]
+    return [(dict.fromkeys(class_rates, -1 / len(class_rates)), 0.0)]
 
 
 def _row(form: LinearForm, rates: Sequence[Basic]) -> dict[int, float]:

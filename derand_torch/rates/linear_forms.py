@@ -94,12 +94,10 @@ class Expander:
                 return sum(map(self._size, rate.options))
             case OverGroups():
                 chosen = 2 if isinstance(rate, Gap) else 1
-                return len(self._labels(rate)) * math.perm(len(self.groups[rate.by]), chosen)
+                return len(classes_run_over(rate, self.classes)) * math.perm(
+                    len(self.groups[rate.by]), chosen
+                )
         return 1
-
-    def _labels(self, over: OverGroups) -> Sequence[Value | None]:
-        """The classes that it runs over too."""
-        return self.classes if len(self.classes) > 2 and any(map(_lacks_class, over.leaves())) else [None]
 
     def _gap(self, gap: Gap, weight: float) -> list[LinearForm]:
         pairs = (pair for forms in self._compared(gap) for pair in permutations(forms, 2))
@@ -112,10 +110,14 @@ class Expander:
 
     def _by_group(self, over: OverGroups) -> list[list[LinearForm]]:
         """Its formula, for each class that it covers and each group."""
-        groups = self.groups[over.by]
-        return [
-            [self.expand(in_group(over, each, label))[0] for each in groups] for label in self._labels(over)
-        ]
+        if not (groups := self.groups[over.by]):
+            raise DerandError(f"{over} runs over groups, but no row is in a group of {over.by!r}.")
+        labels = classes_run_over(over, self.classes)
+        return [[self.expand(in_group(over, each, label))[0] for each in groups] for label in labels]
+
+
+def classes_run_over(over: OverGroups, classes: Sequence[Value]) -> Sequence[Value | None]:
+    return classes if len(classes) > 2 and any(map(_lacks_class, over.leaves())) else [None]
 
 
 def in_group(over: OverGroups, group: Value, label: Value | None) -> Sum:

@@ -214,7 +214,7 @@ class _Parser:
                     self.fail(f"{key!r} is given twice.", token)
                 named[key] = self._value()
             else:
-                args.append(self.sum() if self.token.text.lower() in _FUNCTIONS else self._value())
+                args.append(self.sum() if self.token.text.lower() in RATES else self._value())
             if self.token.text != ",":
                 break
             self.advance()

@@ -17,7 +17,7 @@ from derand_torch.rates import surrogates
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.directions import better, check_lowered
-from derand_torch.rates.expressions import Basic, Constraint, Rate, columns_run_over
+from derand_torch.rates.expressions import Basic, Constraint, OverGroups, Rate, parts_of
 from derand_torch.rates.labels import Labels, score_matrix
 from derand_torch.rates.parser import parse_constraints, parse_objective
 
@@ -167,9 +167,10 @@ def output_of(problem: Problem, width: int) -> Output:
 def columns_of(problem: Problem) -> tuple[list[str], list[str], list[str]]:
     """The columns that pick rows, those whose groups are compared, and those that hold earlier decisions."""
     rates = rates_of(problem)
+    parts = (part for expression in expressions_of(problem) for part in parts_of(expression))
     return (
         sorted({column for rate in rates for column, _ in rate.where}),
-        sorted({column for part in expressions_of(problem) for column in columns_run_over(part)}),
+        sorted({part.by for part in parts if isinstance(part, OverGroups)}),
         sorted({rate.reference for rate in rates if rate.reference is not None}),
     )
 

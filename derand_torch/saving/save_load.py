@@ -11,7 +11,8 @@ from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.kernels.saved_module import SavedModule
-from derand_torch.rates.problem import Problem, from_json, to_json
+from derand_torch.rates.expressions import Basic, Extreme, Gap, Worst, parts_of
+from derand_torch.rates.problem import Problem, expressions_of, from_json, rates_of, to_json
 from derand_torch.saving import checkpoint, folder
 from derand_torch.saving.model import Model
 
@@ -99,7 +100,14 @@ def _format_version(module: Deterministic, schema: Schema | None, problem: Probl
     if schema:
         versions.append(schema.format_version)
     if problem:
-        formulas = [problem.objective, *(constraint.excess for constraint in problem.constraints)]
-        rates = {rate.definition.name for formula in formulas for rate in formula.leaves()}
-        versions.append(2 if rates & _FORMAT_2_RATES else 1)
+        versions.append(_problem_version(problem))
     return max(versions)
+
+
+def _problem_version(problem: Problem) -> int:
+    parts = [part for expression in expressions_of(problem) for part in parts_of(expression)]
+    compares_formulas = any(isinstance(part, Gap) and not isinstance(part.rate, Basic) for part in parts)
+    optimises_ratio = any(rate.definition.ratio for rate in problem.objective.leaves())
+    if compares_formulas or optimises_ratio or any(isinstance(part, Worst | Extreme) for part in parts):
+        return 3
+    return 2 if any(rate.definition.name in _FORMAT_2_RATES for rate in rates_of(problem)) else 1

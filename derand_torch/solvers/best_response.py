@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from derand_torch.errors import DerandError
 from derand_torch.progress import stage
 from derand_torch.rates.cells import ROWS
 from derand_torch.rates.class_means import ClassMean
@@ -96,8 +95,7 @@ def class_mean_responses(
 ) -> tuple[Responses, Tensor]:
     """Frank-Wolfe's members for a mean of the class accuracies, and their weights."""
     mean = compiled.problem.objective
-    if not isinstance(mean, ClassMean) or len(compiled.limits):
-        raise DerandError(f"{mean} can be maximised only without constraints. Leave them out.")
+    assert isinstance(mean, ClassMean)
     places = torch.tensor(compiled.class_rates)
     accuracy = torch.full((len(places),), 1 / len(places), dtype=torch.float64)
     found = []

@@ -48,7 +48,7 @@ class ColumnGeneration(Solver):
         self._weighs_classes = _weighs_classes(compiled, self.row_counts)
         # Rates of two labels and nothing else are best served by a threshold on the label's probability.
         sees_only_labels = compiled.output.is_one_label and compiled.cells.count == 2
-        self._needs_only_a_cut = sees_only_labels and len(compiled.limits) > 0
+        self._needs_only_a_cut = sees_only_labels and not compiled.has_fixed_costs
         self._descends_plain_loss = self._needs_only_a_cut and self._is_one_sided()
         # About the multiplier at which a constraint on the smallest class doubles that class's weight.
         rows = self.row_counts[:, ROWS]
@@ -91,13 +91,13 @@ class ColumnGeneration(Solver):
             edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
             table = torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
             snapshots.add(step, -torch.stack(edges)[None], compiled.terms(table)[None])
-        elif compiled.output.classes == 2 and len(compiled.limits):
+        elif compiled.output.classes == 2 and not compiled.has_fixed_costs:
             self._cut_two_logits(step, scores.cpu(), snapshots)
         elif self._weighs_classes:
             self._shift_classes(step, scores, snapshots)
         if self._needs_only_a_cut:
             self._cut_within_limits(step, scores.cpu(), snapshots)
-        if len(self.multipliers) > 1 or len(compiled.curved_rates):
+        if not compiled.has_fixed_costs:
             mixture = priced_mixture(compiled, snapshots.terms, penalty=PENALTY * compiled.goal_size)
             self._near = mixture.weights @ snapshots.terms
             if self._is_stalled(mixture, snapshots.source == step):

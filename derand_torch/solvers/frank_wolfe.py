@@ -7,13 +7,12 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
-from derand_torch.rates.class_means import MEANS, ClassMean
+from derand_torch.rates.class_means import ClassMean
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Snapshots, Solver, measure
 
 MEMBERS = 100
-_SMOOTHING = 1e-3  # keeps the gradient finite where a class has no correct row
 _SOFTNESS = 0.1  # of the soft minimum that stands for the worst class in the first round
 
 
@@ -30,7 +29,7 @@ def step_weights(rounds: int) -> Tensor:
 def gradient(name: str, accuracy: Tensor, round_: int) -> Tensor:
     if name == "worst_class":
         return (-accuracy * math.sqrt(round_) / _SOFTNESS).softmax(0)
-    return torch.func.grad(MEANS[name])(accuracy.clamp(_SMOOTHING, 1 - _SMOOTHING))
+    return ClassMean(name).gradient(accuracy)
 
 
 class FrankWolfe(Solver):

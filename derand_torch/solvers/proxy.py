@@ -53,9 +53,9 @@ class ProxyLagrangian(Solver):
     def __init__(self, compiled: CompiledProblem, labels: Labels, step_size: float | None = None) -> None:
         super().__init__(compiled, labels)
         if len(compiled.curved_rates):
-            ratio = compiled.rates[int(compiled.curved_rates[0])].definition.name
             raise DerandError(
-                f"The proxy solver can only compare {ratio}() with a number. Use the solver 'lp'."
+                "The proxy solver takes no class mean, and can only compare precision() and fscore() with a "
+                "number. Use the solver 'lp'."
             )
         if len(compiled.goal) != 1 or len(compiled.limits) > MAX_INEQUALITIES:
             raise DerandError(

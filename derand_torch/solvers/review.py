@@ -12,7 +12,8 @@ def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     """The constraints that are exceeded, worst first."""
     excess = figures.excess.nan_to_num(0.0)
     order = excess.argsort(descending=True, stable=True).tolist()
-    return [f"{compiled.problem.constraints[i]} (by {excess[i]:.4f})" for i in order if excess[i] > 0]
+    constraints = compiled.problem.constraints
+    return [f"{constraints[i]} ({compiled.miss(figures, i, 4)})" for i in order if excess[i] > 0]
 
 
 def _as_weighed(ensemble: Ensemble) -> Figures | None:

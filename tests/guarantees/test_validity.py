@@ -14,6 +14,8 @@ RISK = 0.2
     "case",
     [
         "a gap, a group with about 8 positives",
+        "equal precision",
+        "average odds",
         "lognormal weights that rise with the error",
         "100 keys of 1 to 40 rows",
         "squared error with rare large errors",

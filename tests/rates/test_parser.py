@@ -33,13 +33,18 @@ def sums(terms):
     return st.builds(lambda pairs, constant: sum(w * t for w, t in pairs) + constant, weighted, numbers)
 
 
-rates = sums(basics | sums(basics).map(abs) | st.builds(dr.gap, plain, names, st.floats(0.1, 1)))
+rates = sums(
+    basics
+    | sums(basics).map(abs)
+    | st.builds(dr.gap, plain | sums(plain), names, st.floats(0.1, 1))
+    | st.builds(dr.maximum, st.builds(dr.worst, plain, names), basics)
+)
 
 
 def meaning(rate):
     """The same for a rate and for 1 times it."""
     whole = Sum.of(rate)
-    return [(w, meaning(r.inner) if hasattr(r, "inner") else r) for w, r in whole.terms], whole.constant
+    return [(w, meaning(r.inner) if hasattr(r, "inner") else str(r)) for w, r in whole.terms], whole.constant
 
 
 @seeded
@@ -51,7 +56,7 @@ def test_text_reads_back_as_the_same_constraint(left, right, at_most):
     assert str(read) == str(constraint)
 
 
-CALLS = "tpr( tpr() fscore( churn( share( gap( abs( gmean( equalized_odds( four_fifths("
+CALLS = "tpr( tpr() fscore( churn( share( gap( worst( max( abs( gmean( equalized_odds( four_fifths("
 OTHERS = "( ) ) , = == <= >= < + - * / 0 1 0.5 1e999 'a' ' \" group label head by True maximize __import__ ."
 WORDS = [*CALLS.split(), *OTHERS.split(), "\n"]
 

@@ -3,7 +3,7 @@
 import calendar
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from derand_torch.errors import DerandError
 from derand_torch.guarantees.statement import Statement, printable
 from derand_torch.guarantees.verdicts import Check, Interval
 from derand_torch.rates.levels import MISSING_LEVEL
+from derand_torch.rates.ratio_limits import bound_in_words
 from derand_torch.tables.dates import parse_dates
 from derand_torch.tables.values import to_levels, to_numbers
 
@@ -35,6 +36,10 @@ class Periods:
         *checks, objective = map(list, zip(*rows, strict=True))
         return [*checks, objective] if any(each.value is not None for each in objective) else checks
 
+    def shown(self) -> list[list[Interval]]:
+        """As `series`, but a limit on a ratio is read as one."""
+        return [list(map(_shown, figures)) for figures in self.series()]
+
     def table(self) -> pd.DataFrame:
         records = [
             {"period": period, "rows": statement.certificate.rows}
@@ -51,7 +56,7 @@ class Periods:
         names = [printable(period) for period in self.statements]
         column = printable(self.column)
         width = max(map(len, [column, *names]))
-        for figures in self.series():
+        for figures in self.shown():
             yield ""
             yield printable(f"{figures[0].name}, by {self.column}")
             last = f"{'proven':<18}verdict" if isinstance(figures[0], Check) else "interval"
@@ -94,6 +99,12 @@ def _days(column: pd.Series) -> np.ndarray | None:
         if to_numbers(column) is not None:
             return None
     return None if parse_dates(column, strict=False)[1].any() else parse_dates(column)[0]
+
+
+def _shown(figure: Interval) -> Interval:
+    if not isinstance(figure, Check) or (ratio := figure.as_ratio) is None:
+        return figure
+    return replace(ratio, name=f"{ratio.quantity}, {bound_in_words(ratio.relation, ratio.limit)}")
 
 
 def figure_text(value: float | None, sign: str = "") -> str:

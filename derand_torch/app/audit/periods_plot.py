@@ -22,7 +22,7 @@ _BOTTOM = 0.95
 
 def plot(periods: Periods) -> bytes:
     """A panel for each constraint and for the objective. Of many, those that fail somewhere come first."""
-    series = periods.series()
+    series = periods.shown()
     if series[_MOST_PANELS:]:
         series = sorted(series, key=lambda figures: not any(map(_fails, figures)))[:_MOST_PANELS]
     height = _PANEL * len(series) + _TOP + _BOTTOM

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from derand_torch.app.run.outcome import Outcome
 from derand_torch.encoding.schema import GROUP
 from derand_torch.guarantees.verdicts import Assessment, Check
 from derand_torch.rates.expressions import Constraint, Gap
+from derand_torch.rates.linear_forms import classes_run_over, in_group
 
 _MOST_CLASSES = 12
 _GLOSSES = {
@@ -68,15 +70,12 @@ def standings(outcome: Outcome) -> list[Standing]:
     checks = outcome.certificate.strategies[outcome.chosen].constraints
 
     def readings(method: str, split: str) -> list[Reading]:
-        excesses = outcome.figures(method, split).excess.tolist()
-        return [
-            Reading(check.limit + (excess if check.relation == "<=" else -excess), excess)
-            for check, excess in zip(checks, excesses, strict=True)
-        ]
+        figures = outcome.figures(method, split)
+        return list(map(_reading, checks, figures.excess.tolist(), figures.ratios.tolist()))
 
     columns = zip(
         outcome.compiled.problem.constraints,
-        checks,
+        [check.shown for check in checks],
         readings("unconstrained", "test"),
         readings(outcome.chosen, "train"),
         readings(outcome.chosen, "test"),
@@ -90,23 +89,34 @@ def standings(outcome: Outcome) -> list[Standing]:
     ]
 
 
+def _reading(check: Check, excess: float, ratio: float) -> Reading:
+    if check.as_ratio:
+        return Reading(ratio, excess)
+    return Reading(check.limit + (excess if check.relation == "<=" else -excess), excess)
+
+
 def _widest(outcome: Outcome, constraint: Constraint, train: Reading, test: Reading) -> str:
     """The two groups that are furthest apart where a gap is unmet, with the rows behind their rates."""
     gap = constraint.left
     if not isinstance(gap, Gap) or "unmet" not in (train.word, test.word):
         return ""
     split, rows_name = ("train", "training") if train.word == "unmet" else ("test", "test")
-    values = outcome.figures(outcome.chosen, split).rates.tolist()
-    sizes = outcome.compiled.counts(outcome.tables[outcome.chosen, split]).below.tolist()
+    compiled = outcome.compiled
+    values = dict(zip(compiled.rates, outcome.figures(outcome.chosen, split).rates.tolist(), strict=True))
+    counts = compiled.counts(outcome.tables[outcome.chosen, split]).below.tolist()
+    sizes = dict(zip(compiled.rates, counts, strict=True))
     weighted = " by weight" * (outcome.rows[split].labels.weight is not None)
     by_label = defaultdict(list)  # with many classes, a gap runs over each
-    for rate, value, size in zip(outcome.compiled.rates, values, sizes, strict=True):
-        where = dict(rate.where)
-        group = where.pop(gap.by, None)
-        bare = replace(rate, where=tuple(where.items()), label=None if gap.rate.label is None else rate.label)
-        if group is not None and bare == gap.rate and size:
+    for label, group in product(classes_run_over(gap, compiled.classes), compiled.groups[gap.by].compared):
+        formula = in_group(gap, group, label)
+        if all(sizes[rate] for rate in formula.leaves()):
+            weighed = zip(formula.terms, formula.leaves(), strict=True)
+            value = formula.constant + sum(weight * values[rate] for (weight, _), rate in weighed)
+            size = min(sizes[rate] for rate in formula.leaves())
             rows = f"{size:,.0f} row{'s' * (size != 1)}{weighted}"
-            by_label[rate.label].append((value, f"“{group}” ({value:.4f} of {rows})"))
+            by_label[label].append((value, f"“{group}” ({value:.4f} of {rows})"))
+    if not any(groups[1:] for groups in by_label.values()):
+        return ""
     label, groups = max(by_label.items(), key=lambda item: gap.factor * max(item[1])[0] - min(item[1])[0])
     about = "" if label is None else f", for {words_of(outcome).label(label)},"
     return f"Furthest apart on the {rows_name} rows{about} are {min(groups)[1]} and {max(groups)[1]}."

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from derand_torch.app.tasks import RocMatching, Task
 from derand_torch.encoding.schema import Schema
-from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
+from derand_torch.rates.expressions import Abs, Basic, Constraint, Extreme, Gap, Rate, Sum, Value, Worst
+from derand_torch.rates.ratio_limits import RatioLimit, ratio_limit
 
 _RATES = {
     "error": "the share of wrong decisions",
@@ -63,6 +64,8 @@ class Words:
     task: Task
 
     def constraint(self, constraint: Constraint) -> str:
+        if ratio := ratio_limit(constraint):
+            return capitalised(self._ratio(ratio))
         left = _alone(constraint.left)
         right = Sum.of(constraint.right)
         limit = f"at {'most' if constraint.relation == '<=' else 'least'} {self.expression(right)}"
@@ -88,6 +91,11 @@ class Words:
             return f"the largest gap between groups of {self.column(rate.by)} in {self.expression(rate.rate)}"
         if isinstance(rate, Abs):
             return f"the size of ({self.expression(rate.inner)})"
+        if isinstance(rate, Worst):
+            return f"{self.expression(rate.rate)} in the worst group of {self.column(rate.by)}"
+        if isinstance(rate, Extreme):
+            options = "; ".join(map(self.expression, rate.options))
+            return f"the {'largest' if rate.is_largest else 'smallest'} of ({options})"
         if not isinstance(rate, Sum):
             return str(rate)
         parts = [(w, f"{abs(w):g} times " * (abs(w) != 1) + self.expression(term)) for w, term in rate.terms]
@@ -142,6 +150,16 @@ class Words:
         if rate.arguments[0] == 0:
             return f"below {high}"
         return f"of {low} or more" if rate.arguments[1] == 1 else f"from {low} to {high}"
+
+    def _ratio(self, ratio: RatioLimit) -> str:
+        rate = self.expression(ratio.rate)
+        if isinstance(ratio.other, Gap):
+            text = (
+                f"in every group of {self.column(ratio.other.by)}, {rate} is {ratio} times that of any other"
+            )
+        else:
+            text = f"{rate} is {ratio} times {self.expression(ratio.other).removesuffix(',')}"
+        return f"{text} (the figures are the ratio)."
 
     def _pair(self, size: Abs) -> tuple[str, str] | None:
         """What is compared, and with what, if `size` is the distance of a rate from a number or its like."""

@@ -83,10 +83,12 @@ def missed_out_of_fold(ensemble: Ensemble, compiled: CompiledProblem) -> Iterato
     """For an ensemble that is held to less than its constraints out of fold."""
     assert ensemble.pool is not None and ensemble.pool.unseen is not None
     table = ensemble.expected(count_members(ensemble.members, compiled, ensemble.pool.unseen))
-    excess = compiled.figures(compiled.terms(table)).excess.nan_to_num(0.0)
+    figures = compiled.figures(compiled.terms(table))
+    excess = figures.excess.nan_to_num(0.0)
     if len(excess) and excess.max() > _NOTICEABLE:
+        worst = int(excess.argmax())
         yield (
             "On so few rows the trees flatter the rates: scored out of fold, "
-            f"{compiled.problem.constraints[int(excess.argmax())]} is exceeded by {excess.max():.2f}, and "
+            f"{compiled.problem.constraints[worst]} is exceeded {compiled.miss(figures, worst, 2)}, and "
             "new rows may do the same. A confidence, such as task.confidence=0.9, trains on those scores."
         )

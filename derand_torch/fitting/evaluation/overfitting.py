@@ -22,9 +22,10 @@ def missed_on(validation: Rows, ensemble: Ensemble, compiled: CompiledProblem) -
     beyond = torch.where(was_met & (excess > z * error), excess, 0.0)[compiled.stated]
     if not beyond.any():
         return None
-    constraint = compiled.problem.constraints[int(compiled.owner[compiled.stated][beyond.argmax()])]
+    index = int(compiled.owner[compiled.stated][beyond.argmax()])
+    miss = compiled.miss(compiled.figures(compiled.terms(table)), index, 3)
     return (
-        f"{constraint} is met on the training rows, but missed by {beyond.max():.3f} on the "
+        f"{compiled.problem.constraints[index]} is met on the training rows, but missed {miss} on the "
         f"{len(validation):,} validation rows, which is more than sampling error. The network has learnt "
         'its training rows. Use dr.Lagrangian(constrain_on="val") to meet the constraints on held-out rows.'
     )

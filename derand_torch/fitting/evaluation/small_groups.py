@@ -57,15 +57,16 @@ def left_unmet(models: Mapping[str, Deterministic], data: FitData, seen: FitData
     counted = compiled.terms(count_model(model, compiled, rows))
     if compiled.violation(counted) <= 0:
         return
-    excess = compiled.figures(counted).excess
+    figures = compiled.figures(counted)
+    excess = figures.excess
     smoothed = as_seen.figures(as_seen.terms(count_model(model, as_seen, seen.rows))).excess
     weakest = _weakest(compiled, rows.labels, counted)
     for index in ((excess > 0) & (smoothed < excess - 1e-9)).nonzero()[:_MOST_NOTES, 0].tolist():
         how = "on purpose" if smoothed[index] <= 0 else "partly on purpose"
         yield (
-            f"{name} exceeds {compiled.problem.constraints[index]} by {excess[index]:.3f} on the rows "
-            f"that it was fitted to, {how}. It rests on {weakest[index].rows}, and fitting their noise "
-            "would make it worse on new rows. To meet it as counted, set task.smoothing=false "
+            f"{name} exceeds {compiled.problem.constraints[index]} {compiled.miss(figures, index, 3)} on "
+            f"the rows that it was fitted to, {how}. It rests on {weakest[index].rows}, and fitting their "
+            "noise would make it worse on new rows. To meet it as counted, set task.smoothing=false "
             "(in Python, smoothing=False)."
         )
 
