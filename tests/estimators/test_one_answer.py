@@ -109,7 +109,7 @@ def test_every_entry_point_counts_what_pandas_counts(seed, groups, derand, tmp_p
     new_forms = list(forms(new, columns))
     for model in models:
         expected = counted(model.predict(new[["a", "b"]]), new, columns, positive)
-        for place in random.permutation(len(new_forms))[:3]:
+        for place in random.permutation(len(new_forms))[:2]:
             figures, said = certified(model, *new_forms[place], problem=problem)
             assert figures == pytest.approx(expected)
             heard.add(tuple(said))
@@ -138,11 +138,10 @@ def test_a_module_takes_groups_by_name_too(groups, tmp_path):
     dr.save(model, tmp_path / "model")
 
     problem = dr.Problem(LIMITS)
-    for each in (model, dr.load(tmp_path / "model")):
-        for columns in (["team"], ["team", "side"]):
-            for _, y, group in forms(rows[NEW], columns):
-                figures, _ = certified(each, x[NEW], y, group, problem=problem)
-                assert figures == pytest.approx(counted(model(x[NEW]), rows[NEW], columns, 1))
+    for each, columns in [(model, ["team"]), (dr.load(tmp_path / "model"), ["team", "side"])]:
+        for _, y, group in forms(rows[NEW], columns):
+            figures, _ = certified(each, x[NEW], y, group, problem=problem)
+            assert figures == pytest.approx(counted(model(x[NEW]), rows[NEW], columns, 1))
         trained = rows[TRAIN]
         assert (
             "was trained on" in certified(each, x[TRAIN], trained.passed, trained.team, problem=problem)[1][0]

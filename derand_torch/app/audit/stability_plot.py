@@ -1,5 +1,6 @@
 """The plot of drift over an audit's periods."""
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from derand_torch.app.audit.periods_plot import name_periods
@@ -19,7 +20,7 @@ def plot(stability: Stability) -> bytes:
     names = [SCORE] * (SCORE in peaks) + list(peaks.drop(SCORE, errors="ignore").index[:_MOST_INPUTS])
     with style():
         axes = Figure((9.0, 4.4), DPI).subplots(
-            gridspec_kw={"left": 0.1, "right": 0.98, "top": 0.8, "bottom": 0.22}
+            gridspec_kw={"left": 0.1, "right": 0.98, "top": 0.85, "bottom": 0.22}
         )
         legend = []
         for name, marker in zip(names, _MARKERS, strict=False):
@@ -31,5 +32,7 @@ def plot(stability: Stability) -> bytes:
             axes.annotate(word, (0.005, height), xycoords=("axes fraction", "data"), va="bottom", color=GREY)
         axes.set_title(short(f"Drift from {stability.reference}", 90), loc="left")
         axes.set(ylabel="population stability index", ylim=(0, 1.12 * max(LARGE, peaks.max())))
+        # By the root, so that one large shift does not flatten the others.
+        axes.set_yscale("function", functions=(lambda index: np.abs(index) ** 0.5, np.square))
         name_periods(axes, periods, stability.column)
         return png(axes, legend)
