@@ -181,7 +181,7 @@ def test_a_scorer_warns_and_refuses(scorer):
         dr.from_scorer(scorer, X, Y, GROUP, problem=problem, by_group=True).predict(X[:1], ["Other"])
     for arguments, message in [
         ((scorer, X, Y[1:], GROUP), "4000 rows"),
-        ((scorer, X, Y + 1, GROUP), "'2', which is not a label"),
+        ((scorer, X, Y + 1, GROUP), "'2' in row 0 .* which is no label"),
         ((lambda rows: rows[:, 0] * np.nan, X, Y, GROUP), "row 0"),
         ((LinearRegression().fit(X, Y), X, Y, GROUP), "gives no scores"),
     ]:

@@ -80,7 +80,7 @@ def test_a_lightning_checkpoint_holds_its_models():
 
 
 def test_a_saved_model_knows_its_training_rows():
-    with pytest.warns(dr.DerandWarning, match="those that the model was trained on"):
+    with pytest.warns(dr.DerandWarning, match="that the model was trained on"):
         dr.certify(load("boosted"), ROWS[::-1])
 
 
