@@ -16,6 +16,7 @@ from derand_torch.distillation.one_cut import OneCut
 from derand_torch.distillation.shortcomings import is_constant, shortcoming
 from derand_torch.distillation.steering import Shortfall, Steering
 from derand_torch.distillation.task import Candidate, Task
+from derand_torch.encoding.features import OneHot
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.boosted.heads import probabilities_of
@@ -44,6 +45,7 @@ class Distill(Strategy):
     tolerance: float = 0.001
     _orders: tuple[Order, ...] = field(default=(), init=False, repr=False)
     _unread: tuple[int, ...] = field(default=(), init=False, repr=False)
+    _blanks: tuple[tuple[range, list[int]], ...] = field(default=(), init=False, repr=False, compare=False)
 
     def for_table(self, schema: Schema, monotone: Mapping[str, int], unread: Collection[str] = ()) -> Self:
         """A copy that keeps to `monotone`, and whose correction leaves the `unread` columns alone."""
@@ -56,6 +58,7 @@ class Distill(Strategy):
         bound = copy(self)
         object.__setattr__(bound, "_orders", tuple(orders_of(monotone, schema)))
         object.__setattr__(bound, "_unread", tuple(places))
+        object.__setattr__(bound, "_blanks", tuple(_blank_codes(schema)))
         return bound
 
     def fit(self, ensemble: Ensemble, data: FitData) -> OneCut:
@@ -90,7 +93,7 @@ class Distill(Strategy):
             torch.ones(len(training), dtype=torch.float64) if training.weight is None else training.weight
         )
         x = rows.features(members.grid.width).cpu()
-        return Task(x, weight, steering, probabilities, self._orders, self._unread)
+        return Task(x, weight, steering, probabilities, self._orders, self._unread, dict(self._blanks))
 
 
 def check_output(output: Output) -> None:
@@ -116,6 +119,13 @@ def warn_not_monotone(strategy: str) -> None:
         "a column improves. +strategy=distill (in Python, strategy=dr.Distill()) keeps them."
     )
     warnings.warn(message, DerandWarning, stacklevel=4)
+
+
+def _blank_codes(schema: Schema) -> Iterator[tuple[range, list[int]]]:
+    for feature, places in schema.placed_features():
+        if isinstance(feature, OneHot):
+            named = [code for code, level in enumerate(feature.levels, 1) if level is not None]
+            yield places, sorted(set(range(len(places) + 1)) - set(named))
 
 
 def _candidates(task: Task, ensemble: Ensemble) -> Iterator[Iterator[Candidate]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from derand_torch.distillation.monotone import Order, keeps_order
 from derand_torch.distillation.one_cut import Trees
-from derand_torch.distillation.plain_trees import scaled
+from derand_torch.distillation.plain_trees import merged, scaled
 from derand_torch.distillation.steering import closeness
 from derand_torch.distillation.task import Candidate, Task
 from derand_torch.fitting.boosted.boosting import Ranks, Table
@@ -51,6 +51,8 @@ def forest_candidates(task: Task, scorer: CellProbabilities, rounds: int) -> Ite
     is_users = isinstance(scorer.label, TreeLogits)
     read = {split.column for tree in label.trees for split in splits_of(tree)} if is_users else None
     corrector = _Corrector(task, plain, read)
+    if not is_users:
+        label = corrector.forest(corrector.merged(label.trees), label.surprise)
 
     def corrections(forest: _Forest, origin: str) -> Iterator[Candidate]:
         own = len(forest.trees)
@@ -90,6 +92,18 @@ class _Corrector:
             for column, span in enumerate(spans)
             if column in self.pieces or span[0] in task.unread or (read is not None and column not in read)
         ]
+        self.blanks = {
+            column: _commonest_first(task.blanks[span], task.x[task.sample, span.start : span.stop])
+            for column, span in enumerate(spans)
+            if span in task.blanks and column >= len(self.columns.numbers)
+        }
+
+    def merged(self, trees: Sequence[Node]) -> list[Node]:
+        """With unseen and missing categories alike, since a LightGBM file cannot tell them apart."""
+        return [merged(tree, self.blanks) for tree in trees]
+
+    def forest(self, trees: list[Node], surprise: Tensor) -> _Forest:
+        return _Forest(trees, compile_forest([trees], self.columns, self.steps)(self.task.x)[:, 0], surprise)
 
     def is_monotone(self, trees: Sequence[Node]) -> bool:
         if any(split.column in self.pieces for tree in trees for split in splits_of(tree)):
@@ -119,8 +133,7 @@ class _Corrector:
         scale, shift = self._ideal(forest)
         margins = scale * forest.sums + shift
         trees = self._regress(margins, margins, _MONOTONE_TREES, _MONOTONE_RATE)
-        sums = compile_forest([trees], self.columns, self.steps)(self.task.x)[:, 0]
-        return _Forest(trees, sums, scale * forest.surprise)
+        return self.forest(trees, scale * forest.surprise)
 
     def _ideal(self, forest: _Forest) -> tuple[float, Tensor]:
         """The best margins that may read the groups' probabilities: a scale for the forest, and a shift."""
@@ -158,7 +171,13 @@ class _Corrector:
             random_state=0,
         )
         (trees,) = histogram_trees(model.fit(values, target[rows].numpy(), table.weight), ranks.translate)
-        return trees
+        return self.merged(trees)
+
+
+def _commonest_first(codes: list[int], one_hot: Tensor) -> np.ndarray:
+    rows = one_hot.sum(0).tolist()
+    counts = [len(one_hot) - sum(rows), *rows]
+    return np.array(sorted(codes, key=lambda code: -counts[code]))
 
 
 def _label_forest(scorer: CellProbabilities, x: Tensor) -> tuple[PlainForest, Tensor]:

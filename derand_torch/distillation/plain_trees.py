@@ -1,6 +1,6 @@
 """Operations on plain trees. Nodes and leaves are always listed from the root down, left before right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +29,20 @@ def scaled(tree: Node, factor: float) -> Node:
     if isinstance(tree, Split):
         return Split(tree.column, tree.test, scaled(tree.left, factor), scaled(tree.right, factor))
     return tree * factor
+
+
+def merged(tree: Node, alike: Mapping[int, np.ndarray]) -> Node:
+    """With the codes that are `alike`, by column, all sent the way of the first.
+
+    >>> merged(Split(0, np.array([1, 3]), -1.0, 1.0), {0: np.array([3, 0])}).test
+    array([0, 1, 3])
+    """
+    if not isinstance(tree, Split):
+        return tree
+    test = tree.test
+    if (codes := alike.get(tree.column)) is not None:
+        test = np.union1d(test, codes) if np.isin(codes[0], test) else np.setdiff1d(test, codes)
+    return Split(tree.column, test, merged(tree.left, alike), merged(tree.right, alike))
 
 
 def packed(trees: Sequence[Node]) -> dict[str, Tensor]:

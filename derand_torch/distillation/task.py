@@ -1,6 +1,6 @@
 """What distilling a forest and distilling a linear model have in common."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Task:
         weight: That of each training row. They come first, and the rest may repeat them.
         probabilities: `[rows, 2, groups]`, where the members are heads on those.
         unread: Features that a correction must leave alone.
+        blanks: By the features of a category, its codes for an unseen and for a missing value.
     """
 
     x: Tensor
@@ -32,6 +33,7 @@ class Task:
     probabilities: Tensor | None
     orders: Sequence[Order]
     unread: Collection[int]
+    blanks: Mapping[range, list[int]]
 
     @property
     def sample(self) -> slice:
