@@ -36,6 +36,7 @@ _EXPORTS = {
     "estimators.logged": ["certify_decisions"],
     "estimators.wrappers": ["from_fairlearn", "from_probabilities", "from_scorer"],
     "saving.save_load": ["load", "save"],
+    "export.formats": ["export_lightgbm", "export_onnx", "export_sql"],
     "training.derandomize": ["Derandomize"],
     "training.lagrangian": ["Lagrangian"],
     "training.metrics": ["Objective", "Violation"],

@@ -23,7 +23,7 @@ COMMANDS = {
     "train": "train, derandomize and track a model; takes Hydra overrides",
     "predict": "decide on the rows of a file",
     "audit": "certify a model or logged decisions, and search for subgroups that are treated badly",
-    "export": "write a model as an ONNX or torch.export graph",
+    "export": "write a model as a LightGBM file, a SQL query, or an ONNX or torch.export graph",
     "compare": "tabulate and plot tracked runs",
     "ui": "open the MLflow dashboard",
 }

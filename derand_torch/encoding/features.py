@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -13,7 +13,7 @@ from derand_torch.encoding.embedding import MODEL, embed
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import USUAL_SPAN, date_order, dates_as_trained, has_dots
 from derand_torch.tables.options import spelling_of
-from derand_torch.tables.text import MISSING, as_text, cell, fold, is_mixed
+from derand_torch.tables.text import MISSING, as_text, cell, distinct, fold, is_mixed, matches
 from derand_torch.tables.values import (
     Parsed,
     Span,
@@ -48,6 +48,7 @@ class Scalar:
     single: bool = False  # round to float32 first, so that every way of storing a value encodes alike
     day_first: bool | None = None
     mark: str | None = None  # the decimal mark of training, or a point for dates such as 12.31.2024
+    words: bool = field(default=False, compare=False)  # a boolean was yes and no, so exports take text
 
     @classmethod
     def fit(cls, column: pd.Series, type: str = "number") -> Self:
@@ -59,6 +60,7 @@ class Scalar:
         else:
             self.mark = mark_to_save(column)
             parsed = _or_booleans(column, type, parse_numbers(column))
+            self.words = type == "boolean" and bool(matches(distinct(column)[1], "(?i:yes|no|[yntf])").any())
         values = finite(column, parsed, type)
         present = values[~np.isnan(values)]
         self.flagged = len(present) < len(values)
@@ -327,9 +329,15 @@ def rounded_to_float32(values: np.ndarray) -> np.ndarray:
     return values.clip(-1e38, 1e38).astype(np.float32).astype(np.float64)
 
 
-def values_in(column: pd.Series, type: str, span: Span | None = None) -> np.ndarray:
+def values_in(
+    column: pd.Series,
+    type: str,
+    span: Span | None = None,
+    day_first: bool | None = None,
+    mark: str | None = None,
+) -> np.ndarray:
     """As float64, with NaN where missing. They may be infinite."""
-    values, unreadable = _as_trained(column, type, span)
+    values, unreadable = _as_trained(column, type, span, day_first, mark)
     finite(column, (np.zeros(len(column)), unreadable), type)
     return values
 

@@ -30,6 +30,7 @@ GROUP = "group"
 # Format 1 has no such fields, so each is written only where it is in use.
 _FORMAT_2_FIELDS = ("weight", "missing")
 _FORMAT_3_FIELDS = ("mark", "exact", "closed")  # of features
+_HINTS = ("words",)
 _UNKNOWN = "Missing values, or ones unseen or rare in training, are encoded as unknown"
 _FAR = "Values lie far outside the range of training, so check their unit"
 
@@ -192,9 +193,11 @@ class Schema:
         """Class indices as the user's labels, or regression values in the target's units."""
         return self.target.decode(decisions.detach().cpu().numpy())
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, hints: bool = False) -> dict[str, Any]:
+        """`hints` change no decision, and only format 3 has them."""
         features = [{"encoding": type(feature).__name__, **asdict(feature)} for feature in self.features]
-        features = [_in_use(fields, _FORMAT_3_FIELDS) for fields in features]
+        features = [fields if hints else fields | dict.fromkeys(_HINTS) for fields in features]
+        features = [_in_use(fields, _FORMAT_3_FIELDS + _HINTS) for fields in features]
         return _in_use(asdict(self) | {"features": features}, _FORMAT_2_FIELDS)
 
     @classmethod

@@ -1,1 +1,4 @@
-"""A model for other runtimes: graphs, and the MLflow model. Logged models import `mlflow_model` by name."""
+"""A model for other runtimes: LightGBM, SQL, ONNX, torch.export and MLflow.
+
+Logged MLflow models import `mlflow_model` by name.
+"""

@@ -64,6 +64,11 @@ def export_onnx(model: Model, path: str | Path, rows: Iterable[Batch] = ()) -> i
         return _check(model, graph, rows)
 
 
+def summary(model: Model, path: str | Path, rows: int) -> str:
+    inputs = "x and key" if model.needs_key else "x"
+    return f"Wrote {path}, which takes {inputs}. It agrees with the model on all {rows:,} rows tried."
+
+
 def onnx_graph(path: Path) -> Graph:
     """An ONNX file as a function of tensors."""
     import onnxruntime

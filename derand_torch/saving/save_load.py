@@ -41,18 +41,24 @@ def save(
         problem: The constraints that an audit holds the model to.
         strategy: The strategy that made the model, or its name.
     """
+    model = as_model(model)
+    name = getattr(strategy, "name", strategy)
+    model = Model(model.module, schema or model.schema, problem or model.problem, name or model.strategy)
+    folder.write(path, content_of(model), version=_format_version(model.module, model.schema, model.problem))
+
+
+def as_model(model: Any) -> Model:
     if isinstance(model, _Convertible):
         model = model._as_model()
     if isinstance(model, Deterministic):
         model = Model(model)
     if not isinstance(model, Model):
         raise DerandError(
-            f"A {type(model).__name__} cannot be saved. Pass one of Derandomize's models, a loaded one or a "
-            "dr.Classifier: of a search, its best_estimator_; of a Pipeline, a Classifier around that."
+            f"A {type(model).__name__} cannot be saved or exported. Pass one of Derandomize's models, a "
+            "loaded one or a dr.Classifier: of a search, its best_estimator_; of a Pipeline, a Classifier "
+            "around that."
         )
-    name = getattr(strategy, "name", strategy)
-    model = Model(model.module, schema or model.schema, problem or model.problem, name or model.strategy)
-    folder.write(path, content_of(model), version=_format_version(model.module, model.schema, model.problem))
+    return model
 
 
 def load(path: str | Path, network: nn.Module | None = None, *, strategy: str | None = None) -> Model:
@@ -76,12 +82,13 @@ def load(path: str | Path, network: nn.Module | None = None, *, strategy: str | 
 
 
 def content_of(model: Model) -> dict[str, Any]:
+    version = _format_version(model.module, model.schema, model.problem)
     return {
         "written_by": __version__,
         "strategy": model.strategy,
         "origin": dict(model.module.origin),
         "problem": model.problem and to_json(model.problem),
-        "schema": model.schema and model.schema.to_json(),
+        "schema": model.schema and model.schema.to_json(hints=version >= 3),
         "module": model.module,
     }
 

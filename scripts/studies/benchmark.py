@@ -10,6 +10,7 @@ from typing import Any
 import benchmark_boosted
 import benchmark_cnn
 import benchmark_deciding
+import benchmark_exports
 import benchmark_fit
 import benchmark_groups
 import benchmark_networks
@@ -124,7 +125,7 @@ def beyond_memory() -> None:
 if __name__ == "__main__":
     # Whole commands come first, since a child's peak memory starts at what this process holds.
     commands = {each.__name__: each for each in (startup, scale, boosted_scale, beyond_memory)}
-    commands["groups"] = benchmark_groups.run
+    commands |= {"groups": benchmark_groups.run, "exports": benchmark_exports.run}
     with_splits = {"fit": benchmark_fit.run, "boosted": benchmark_boosted.run}
     others = {"inference": benchmark_deciding.run, "overhead": overhead}
     others |= {"networks": benchmark_networks.run, "cnn": benchmark_cnn.run}
