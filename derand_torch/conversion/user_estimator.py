@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -122,17 +123,17 @@ def fitted(
     y = np.array(classes)[labels.y.numpy()]
     arguments = {**arguments, **_weight_argument(estimator, labels)}
 
-    def fit(inputs: Any, rows: np.ndarray | None = None) -> OwnModel:
-        copy, own_y, own = clone(estimator), y, arguments
-        if rows is not None:
-            copy, own_y, own = _taking_unseen(estimator), y[rows], of_some_rows(arguments, rows, len(y))
-            inputs = _safe_indexing(inputs, rows)
+    def fit(inputs: Any, rows: np.ndarray) -> OwnModel:
+        copy = clone(estimator) if len(rows) == len(y) else _taking_unseen(estimator)
+        own_y, own = y[rows], of_some_rows(arguments, rows, len(y))
+        inputs = _safe_indexing(inputs, rows)
         with config_context(enable_metadata_routing=False):  # the arguments are addressed to their step
             return OwnModel(copy.fit(inputs, own_y, **addressed(copy, own, inputs, own_y)), classes)
 
     inputs = X.tocsr() if hasattr(X, "tocsr") else X
+    order = np.arange(len(y)) if _has_own_splits(estimator) else _by_content(X, labels)
     try:
-        model = fit(inputs)
+        model = fit(inputs, order)
     except (ValueError, TypeError):  # no tag says whether an estimator takes text, dates or categories
         if isinstance(estimator, Pipeline):
             raise
@@ -140,13 +141,13 @@ def fitted(
         encoded = OwnModel(estimator, classes, encoding).inputs
         inputs = encoded(X)
         arguments = with_validation(arguments, of_rows=encoded)
-        model = replace(fit(inputs), encoding=encoding)
+        model = replace(fit(inputs, order), encoding=encoding)
 
     scores = model.scores(inputs)
-    fold = _folds(labels.y.numpy(), seed)
+    fold = _folds(labels.y.numpy()[order])
     for each in np.unique(fold[fold >= 0]):
-        held_out = np.flatnonzero(fold == each)
-        scores[held_out] = fit(inputs, np.flatnonzero(fold != each)).scores(_safe_indexing(inputs, held_out))
+        held_out = order[fold == each]
+        scores[held_out] = fit(inputs, order[fold != each]).scores(_safe_indexing(inputs, held_out))
     model = model.calibrated(scores, labels)
     return model, model.probabilities_of(scores)
 
@@ -267,8 +268,20 @@ def _numbered(classes: list[Any], labels: Any) -> np.ndarray:
     return places
 
 
-def _folds(y: np.ndarray, seed: int) -> np.ndarray:
+def _by_content(X: Any, labels: Labels) -> np.ndarray:
+    """An order of the rows that looks random, and is the same however they came."""
+    frame = pd.DataFrame({"text": list(X)}) if is_one_column(X) else as_frame(X)
+    frame = frame.astype({name: float if kind.kind in "biuf" else str for name, kind in frame.dtypes.items()})
+    content = pd.util.hash_pandas_object(frame, index=False).to_numpy()
+    return np.lexsort([*labels.sort_keys(), content])
+
+
+def _has_own_splits(estimator: Any) -> bool:
+    """Whether a `cv` of the user's may split rows by their place, as `TimeSeriesSplit` does."""
+    splits = (value for name, value in estimator.get_params().items() if name.split("__")[-1] == "cv")
+    return not all(isinstance(each, Integral | None) for each in splits)
+
+
+def _folds(y: np.ndarray) -> np.ndarray:
     """Each class is spread evenly. A class's only row is in none, since every fit needs every class."""
-    shuffled = np.random.default_rng(seed % 2**32).permutation(len(y))
-    order = shuffled[np.argsort(y[shuffled], kind="stable")]
-    return np.where(np.bincount(y)[y] > 1, np.argsort(order) % _FOLDS, -1)
+    return np.where(np.bincount(y)[y] > 1, y.argsort(kind="stable").argsort() % _FOLDS, -1)

@@ -62,7 +62,7 @@ class Scalar:
             parsed = _or_booleans(column, type, parse_numbers(column))
             self.words = type == "boolean" and bool(matches(distinct(column)[1], "(?i:yes|no|[yntf])").any())
         values = finite(column, parsed, type)
-        present = values[~np.isnan(values)]
+        present = np.sort(values[~np.isnan(values)])  # sums round by their order
         self.flagged = len(present) < len(values)
         if len(present):
             self.single = bool(

@@ -70,9 +70,10 @@ def typed_feature(column: pd.Series) -> Scalar | Levels:
 
 
 def common_values(column: pd.Series) -> list[Any]:
-    """The commonest of those that occur more than once."""
-    counts = column.value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    return counts.index[counts > 1][:MAX_LEVELS].tolist()
+    """The commonest of those that occur more than once. Ties go by text, and not by which came first."""
+    counts = column.value_counts(sort=False)
+    counts = counts[counts > 1].sort_index(key=lambda values: values.astype(str))
+    return counts.sort_values(ascending=False, kind="stable").index[:MAX_LEVELS].tolist()
 
 
 def _matrix(rows: Any) -> np.ndarray:

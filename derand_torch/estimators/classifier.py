@@ -66,7 +66,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             A `FrozenEstimator` is used as it is, and of any other a copy is fitted.
         constraints: Comparisons of rates, presets, or the text form of either.
         objective: The rate to optimise; by default the error.
-        random_state: Seeds the folds, the trees, the default strategy and an `estimator` without a seed.
+        random_state: Seeds the default strategy, and an `estimator` without a seed.
         strategy: How the ensemble is made deterministic; by default `Auto`.
         confidence: Tightens the constraints so that they hold on new rows with about this probability.
         smoothing: Whether a small group's rates are blended with those that the model predicts for it.
@@ -141,7 +141,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         label, schema.features = _label_model(converted, frame, len(classes))
         strategy = distilling.for_table(strategy, schema, self.monotone, own, converted)
         rows, of_label = _rows(schema, frame, labels, of_label, problem)
-        recipe = ScorerRecipe(one_hot_runs(schema), label, seed % 2**32)
+        recipe = ScorerRecipe(one_hot_runs(schema), label)
         heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
         width = 1 if len(classes) == 2 else len(classes)
         module = pipeline.fit(rows, problem, width, heads, strategy, confidence)

@@ -130,7 +130,7 @@ def _smoothed(data: FitData) -> FitData:
         return data
     model = ScorerRecipe().fit(cells)
     probabilities = model.scorer.joined(*model.out_of_fold(cells))
-    rows = smoothed(data.rows, compiled, probabilities, compiled.cells(cells.examples), below=TRUSTED_ROWS)
+    rows = smoothed(cells.rows, compiled, probabilities, compiled.cells(cells.examples), below=TRUSTED_ROWS)
     return replace(data, rows=rows, cluster_rows=data.rows, counted_rows=data.rows)
 
 

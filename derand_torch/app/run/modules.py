@@ -37,7 +37,7 @@ def _boosted(setup: Setup, problem: Problem) -> Boosted:
     if setup.compiled.output.kind == "regression":
         raise DerandError("model=boosted is for classes. For a quantity, use model=linear or model=mlp.")
     label = None if setup.config["model"]["score"] is None else _score_column(setup)
-    model = ScorerRecipe(one_hot_runs(setup.dataset.schema), label, setup.config["seed"])
+    model = ScorerRecipe(one_hot_runs(setup.dataset.schema), label)
     return Boosted(problem, setup.compiled.output.width, model, setup.task.smoothing is not False)
 
 

@@ -67,7 +67,7 @@ def score_rows(
     folded = model or recipe.fit(cells)
     scorer = folded.scorer
     own, of_group = scorer.factors(cells.x)
-    label_probabilities = own if of_label is None else cells.alike(of_label)
+    label_probabilities = own if of_label is None else cells.alike(of_label[cells.order])
     if scorer.label is not None:
         scorer = scorer.replace(odds=cells.odds_for(label_probabilities))
 
@@ -75,9 +75,9 @@ def score_rows(
     def out_of_fold() -> Rows:
         unseen_label, unseen_group = folded.out_of_fold(cells)
         unseen_label = unseen_label if of_label is None else label_probabilities
-        return _scored(data.rows, scorer.joined(unseen_label, unseen_group))
+        return _scored(cells.rows, scorer.joined(unseen_label, unseen_group))
 
-    rows = _scored(data.rows, scorer.joined(label_probabilities, of_group))
+    rows = _scored(cells.rows, scorer.joined(label_probabilities, of_group))
     return Scored(replace(folded, scorer=scorer), cells, rows, out_of_fold)
 
 
@@ -123,7 +123,7 @@ def _copies(compiled: CompiledProblem, scored: Scored) -> list[Rows]:
     if scored.model.scorer.label is not None or cells.classes > 2 or names_columns:
         return [scored.rows, unseen]
     positive = probabilities_of(scored.rows)[:, cells.groups :].double().sum(1) / WHOLE
-    sample = torch.from_numpy(cells.order[:: -(-len(cells.order) // _EXPECTED_ROWS)].copy())
+    sample = torch.arange(0, len(positive), -(-len(positive) // _EXPECTED_ROWS))
     return [scored.rows, unseen, with_expected_labels(scored.rows, positive.clamp(max=1), sample)]
 
 

@@ -64,7 +64,6 @@ class ScorerRecipe:
 
     runs: Sequence[Sequence[int]] = ()
     label: LabelModel | None = None
-    seed: int = 0
 
     def columns(self, features: int) -> Columns:
         hot = {feature for start, width in self.runs for feature in range(start, start + width)}
@@ -76,9 +75,8 @@ class ScorerRecipe:
         table = Table.of(cells.x, self.columns(cells.x.shape[1]), cells.labels.weight)
         by_fold = self._group_trees(table, cells)
         if self.label is None:
-            rows = cells.order
             most = min(_LABEL_TREES, _MOST_LABEL_ROUNDS * _trees_a_round(cells.classes))
-            of_label = boost(table[rows], cells.y.numpy()[rows], cells.classes, cells.fold[rows], most)
+            of_label = boost(table, cells.y.numpy(), cells.classes, cells.fold, most)
             by_fold = [label + group for label, group in zip(of_label, by_fold, strict=True)]
         outputs = [
             [(fold, tree) for fold, trees in enumerate(output) for tree in trees]
@@ -93,7 +91,7 @@ class ScorerRecipe:
         """For each fold, label and group. The label is one more column, so a rare one learns from others."""
         most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(cells.groups))
         count = max(_FEWEST_GROUP_ROWS, _GROUP_VALUES // len(table.columns))
-        rows = cells.order[np.sort(np.random.default_rng(self.seed).permutation(len(cells.order))[:count])]
+        rows = np.sort(np.random.default_rng(0).permutation(len(cells.y))[:count])
         with_label = table[rows].with_codes(cells.y.numpy()[rows], cells.classes)
         column = len(table.columns)
         return [
@@ -112,8 +110,8 @@ class Cells:
     A group here is any combination of the values that the rates name, if some row has it.
 
     Attributes:
+        rows: The given ones in an `order` that depends on what they hold, and not on how they came.
         examples: A row's labels for each of the scorer's `[classes · groups]` probabilities.
-        order: The rows in an order that depends on what they hold, and not on how they came.
         fold: Each row's. Every cell is dealt out evenly, unless rows that share a key must stay together.
     """
 
@@ -132,8 +130,13 @@ class Cells:
             raise DerandError(
                 "Boosting and smoothing are for classifiers. For a regression, use a linear or MLP model."
             )
-        self.labels = rows.labels.map(Tensor.cpu)
-        self.x = tensors[0].cpu().float()
+        content = torch.cat([fingerprint([part]) for part in chunks(tensors[0])]).cpu()
+        self.order = torch.from_numpy(np.lexsort([content.numpy(), *rows.labels.sort_keys()]))
+        order = self.order.to(tensors[0].device)
+        self.rows = replace(rows, blocks=[rows.blocks[0].select(order)], labels=rows.labels[order])
+        self._kind = content[self.order].unique(return_inverse=True)[1]
+        self.labels = self.rows.labels.map(Tensor.cpu)
+        self.x = self.rows.blocks[0].tensors()[0].cpu().float()
         self.y = self.labels.y.long()
         self.classes = compiled.output.classes
         cell = compiled.cells(self.labels).numpy()
@@ -144,13 +147,9 @@ class Cells:
         y = torch.arange(self.classes).repeat_interleave(self.groups)
         self.examples = replace(self.labels[torch.from_numpy(first).repeat(self.classes)], y=y)
 
-        self._kind = torch.cat([fingerprint([part]) for part in chunks(self.x)]).unique(return_inverse=True)[
-            1
-        ]
-        self.order = np.lexsort([row_weights(self.labels).numpy(), self._kind.numpy(), group, self.y.numpy()])
         key = self.labels.key
         place = (
-            np.argsort(self.order) if key is None else mix(key.long()).unique(return_inverse=True)[1].numpy()
+            np.arange(len(self.y)) if key is None else mix(key.long()).unique(return_inverse=True)[1].numpy()
         )
         self.fold = place % FOLDS
 
