@@ -179,7 +179,10 @@ def groups_of_rows(attribute: Attribute, groups: Any, rows: int) -> np.ndarray:
     if groups is None:
         raise DerandError("This model decides by group. Call predict(X, sensitive_features=...).")
     given = columns_in(groups, rows, "sensitive_features")
-    return attribute.encode_known([given[name] for name in group_columns(attribute, list(given))])
+    columns = [given[name] for name in group_columns(attribute, list(given))]
+    if len(columns) == 1 and _are_codes(columns[0], attribute.levels, lowest=0, took_tensors=False):
+        return _as_codes(columns[0]).numpy()
+    return attribute.encode_known(columns)
 
 
 def labels_in(schema: Schema, frame: pd.DataFrame) -> pd.Series | None:

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from derand_torch.conversion.user_estimator import by_name
+from derand_torch.encoding.attributes import Attribute
 from derand_torch.encoding.intake import columns_in, count_rows, one_column, require_same_order
 from derand_torch.encoding.labelling import for_training, positive_last, require_labels
 from derand_torch.encoding.schema import GROUP
@@ -55,7 +56,8 @@ def of_thresholds(
     if by_group and GROUP not in labels.attributes:
         raise DerandError("by_group=True needs each row's group. Pass group=...")
 
-    groups = schema.attributes[GROUP] if by_group else None
+    numbered = Attribute.of([GROUP], problem.levels.get(GROUP, []))  # for groups that came as their codes
+    groups = schema.attributes.get(GROUP, numbered) if by_group else None
     side = labels.attributes[GROUP] if by_group else torch.zeros(rows, dtype=torch.long)
     outside = Outside(
         partial(_score_and_side, scorer, classes[1]), pd.Series(classes).to_numpy(), groups=groups

@@ -245,6 +245,11 @@ class CompiledProblem:
             return terms.new_zeros(terms.shape[:-1])
         return _rounded(largest(self._peaks(terms)[0]))
 
+    def best_alone(self, terms: Tensor) -> int:
+        """The best member that meets the constraints by itself or, failing that, the closest."""
+        violations = self.violation(terms).clamp(min=0)
+        return int(torch.where(violations == violations.min(), self.loss(terms), torch.inf).argmin())
+
     def distance(self, terms: Tensor) -> Tensor:
         """The root of the squared excesses' sum. Unlike the violation, it falls whichever limit is eased."""
         return self.limits.squared_excess(self._plain(terms)).sqrt()

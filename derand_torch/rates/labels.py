@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,10 +56,10 @@ class Labels:
             return self.map(lambda tensor: tensor.index_select(0, places))
         return self.map(lambda tensor: tensor[rows])
 
-    def sort_keys(self) -> list[np.ndarray]:
+    def sort_keys(self) -> list[Tensor]:
         """For `np.lexsort`: by label, then by each other column, and then by weight."""
         columns = (self.key, self.weight, *self.attributes.values(), self.y)
-        return [column.cpu().numpy() for column in columns if column is not None]
+        return [column.cpu() for column in columns if column is not None]
 
     @property
     def times(self) -> Tensor:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
-from derand_torch.solvers.mixing import best_alone
 
 _MOST_CUTS = 1024
 _MOST_COUNTS = 2**22
@@ -53,5 +52,5 @@ def best_cut(compiled: CompiledProblem, scores: Tensor, labels: Labels) -> tuple
     cuts = Cuts(scores, compiled.cells(labels), compiled.cells.count, labels.weight, most=len(scores))
     rows = compiled.row_counts(labels)[:, -1]
     terms = compiled.terms(torch.stack([cuts.accepted, rows.expand_as(cuts.accepted)], dim=2))
-    best = best_alone(compiled, terms)
+    best = compiled.best_alone(terms)
     return cuts.edges[best], terms[best]

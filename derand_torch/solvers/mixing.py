@@ -54,14 +54,8 @@ def best_mixture(compiled: CompiledProblem, terms: Tensor) -> Tensor:
     if compiled.violation(weights @ terms) <= 0:
         return weights
     # The programs also keep a ratio's denominator from being tiny, which the user did not ask for.
-    best = best_alone(compiled, terms)
+    best = compiled.best_alone(terms)
     return weights if compiled.violation(terms[best]) > 0 else (torch.arange(len(terms)) == best).double()
-
-
-def best_alone(compiled: CompiledProblem, terms: Tensor) -> int:
-    """The best member that meets the constraints by itself or, failing that, the closest."""
-    violations = compiled.violation(terms).clamp(min=0)
-    return int(torch.where(violations == violations.min(), compiled.loss(terms), torch.inf).argmin())
 
 
 def without_units(compiled: CompiledProblem, terms: Tensor) -> Tensor:

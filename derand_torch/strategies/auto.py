@@ -5,7 +5,6 @@ from typing import NamedTuple
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.mixing import best_alone
 from derand_torch.solvers.rows import Rows, count_members, count_model
 from derand_torch.strategies.balanced import Balanced
 from derand_torch.strategies.base import FitData, Strategy, single
@@ -107,4 +106,4 @@ def _most_orderly(finalists: list[_Candidate], rows: Rows, width: int) -> _Candi
 
 def _best_snapshot(ensemble: Ensemble, data: FitData, compiled: CompiledProblem) -> Deterministic:
     pool = pool_of(ensemble, data, "auto")
-    return single(pool.members, best_alone(compiled, pool.terms))
+    return single(pool.members, compiled.best_alone(pool.terms))

@@ -47,6 +47,6 @@ def test_a_column_that_the_pipeline_drops_may_be_absent():
 def test_a_pipeline_is_fitted_on_texts(form):
     texts = form([f"a {'good' if label else 'poor'} payer" for label in Y])
     pipeline = make_pipeline(CountVectorizer(), LogisticRegression())
-    model, held_out = fitted(pipeline, [0, 1], texts, Labels.of(Y), None, seed=0)
+    model, held_out = fitted(pipeline, [0, 1], texts, Labels.of(Y), None, seed=0, arguments={})
     np.testing.assert_array_equal(held_out.argmax(1), Y)
     np.testing.assert_allclose(model.probabilities(texts), pipeline.fit(texts, Y).predict_proba(texts))

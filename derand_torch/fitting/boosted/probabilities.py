@@ -131,7 +131,7 @@ class Cells:
                 "Boosting and smoothing are for classifiers. For a regression, use a linear or MLP model."
             )
         content = torch.cat([fingerprint([part]) for part in chunks(tensors[0])]).cpu()
-        self.order = torch.from_numpy(np.lexsort([content.numpy(), *rows.labels.sort_keys()]))
+        self.order = torch.from_numpy(np.lexsort([content, *rows.labels.sort_keys()]))
         order = self.order.to(tensors[0].device)
         self.rows = replace(rows, blocks=[rows.blocks[0].select(order)], labels=rows.labels[order])
         self._kind = content[self.order].unique(return_inverse=True)[1]
