@@ -9,8 +9,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE = 1.0  # seconds before a stage appears
-_REFRESH = 0.25
+_PATIENCE = 0.4  # seconds before a stage appears
+_REFRESH = 0.1
 _COUNTED = "{desc} |{bar:30}| {n:,}/{total:,} [{elapsed}<{remaining}]"
 _OPEN_ENDED = "{desc}: {n:,} [{elapsed}]"
 _TIMED = "{desc} [{elapsed}]"

@@ -14,14 +14,8 @@ from derand_torch.app.run.distilling import for_table
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.run.training import fit
-from derand_torch.app.settings.config import (
-    OUTPUTS,
-    Config,
-    build_strategies,
-    find_in_working_folder,
-    has_own,
-    leads,
-)
+from derand_torch.app.settings.config import build_strategies, find_in_working_folder, has_own, leads
+from derand_torch.app.settings.files import OUTPUTS, Config
 from derand_torch.app.sweep import PENALTY, Job
 from derand_torch.app.tracking.recording import Run
 from derand_torch.app.tracking.store import tracking_uri

@@ -61,7 +61,7 @@ def setup_of(*overrides: str) -> "Setup":
     from omegaconf import OmegaConf
 
     from derand_torch.app.run.setup import Setup
-    from derand_torch.app.settings.config import CONF
+    from derand_torch.app.settings.files import CONF
 
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config: Any = OmegaConf.to_container(compose("config", list(overrides)), resolve=True)

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 import derand_torch as dr
 from derand_torch.app.output.files import config_text
-from derand_torch.app.settings.config import CONF
+from derand_torch.app.settings.files import CONF
 from derand_torch.app.settings.interpolation import resolved
 from derand_torch.app.settings.overrides import rewrite
 from derand_torch.app.settings.quoting import parse, quoted, with_plain_keys

@@ -51,7 +51,8 @@ def test_draws_are_strict_except_in_the_papers_protocol(overrides, strict):
     from hydra import compose, initialize_config_dir
     from omegaconf import OmegaConf
 
-    from derand_torch.app.settings.config import CONF, build_strategies
+    from derand_torch.app.settings.config import build_strategies
+    from derand_torch.app.settings.files import CONF
 
     with initialize_config_dir(str(CONF), version_base="1.3"):
         strategies = build_strategies(OmegaConf.to_container(compose("config", overrides), resolve=True))

@@ -13,7 +13,7 @@ from PIL import Image
 
 import derand_torch as dr
 from derand_torch.app.output.canvas import panels, png, style
-from derand_torch.app.settings.config import options
+from derand_torch.app.settings.files import options
 
 FEATURE = "<img src=x onerror=document.title=1>"
 TARGET = "$\\nosuchcommand{x}$"

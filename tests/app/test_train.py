@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 from derand_torch.app.cli import main
 from derand_torch.app.output.files import planned_files
 from derand_torch.app.output.folder import files_in, own_files
-from derand_torch.app.settings.config import options
+from derand_torch.app.settings.files import options
 from derand_torch.app.tracking.store import tracking_uri
 
 QUICK = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]

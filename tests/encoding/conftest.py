@@ -3,7 +3,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from tables.conftest import fit, loans, make_loans
 
 from derand_torch.app.run.setup import build_dataset
-from derand_torch.app.settings.config import options
+from derand_torch.app.settings.files import options
 from derand_torch.app.settings.overrides import rewrite
 from derand_torch.app.settings.quoting import with_plain_keys
 from derand_torch.app.tasks import Parity

@@ -8,7 +8,7 @@ import torch
 from helpers import trainer
 
 import derand_torch as dr
-from derand_torch.app.run.cache import StoredCheckpoints
+from derand_torch.app.run.trainer import StoredCheckpoints
 from derand_torch.saving import folder
 from derand_torch.training.loader import TensorBatches
 

@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import derand_torch as dr
 from derand_torch.app.cli import COMMANDS
-from derand_torch.app.settings.config import options
+from derand_torch.app.settings.files import options
 from derand_torch.app.settings.overrides import GROUPS, config_keys
 from derand_torch.estimators.stable import StableModel
 from derand_torch.guarantees.statement import Statement

@@ -18,8 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from derand_torch.app.cli import FLAGGED, Terminated, collect_less_garbage
-from derand_torch.app.settings.config import CONF, OUTPUTS, options
+from derand_torch.app.cli import FLAGGED, collect_less_garbage
+from derand_torch.app.settings.files import CONF, OUTPUTS, options
 from derand_torch.app.settings.interpolation import resolved
 from derand_torch.app.settings.overrides import rewrite
 from derand_torch.app.settings.quoting import with_plain_keys
@@ -86,17 +86,15 @@ def _run_alone(composed: DictConfig, job: Job) -> float:
 def _run(composed: DictConfig, job: Job) -> Job:
     """A sweep's launcher may call this in another process, so it sets itself up."""
     collect_less_garbage()
+    config = with_plain_keys(resolved(composed))
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"Running {' '.join(job.overrides) or 'the default settings'}", flush=True)
     with stage("Loading libraries"):
-        from lightning.pytorch.utilities.exceptions import SIGTERMException
-
         from derand_torch.app.job import run_once
 
-    for name in ("lightning.pytorch", "lightning.fabric", "mlflow", "alembic"):
+    for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    try:
-        return run_once(with_plain_keys(resolved(composed)), job)
-    except SIGTERMException:  # it would exit with 0
-        raise Terminated from None
+    return run_once(config, job)
 
 
 def _one_line(error: Exception) -> str:

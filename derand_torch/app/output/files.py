@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from derand_torch.app.output.report import PLOTS, write_report
 from derand_torch.app.run.outcome import Outcome
-from derand_torch.app.settings.config import Config
+from derand_torch.app.settings.files import Config
 from derand_torch.app.settings.interpolation import escaped
 from derand_torch.progress import counted, stage
 from derand_torch.saving.folder import DESCRIPTION, WEIGHTS

@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from derand_torch.app.output.report import PLOTS
-from derand_torch.app.settings.config import OUTPUTS
+from derand_torch.app.settings.files import OUTPUTS
 from derand_torch.atomic import require_writable, staged, sync
 from derand_torch.errors import DerandError
 

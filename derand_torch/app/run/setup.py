@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from derand_torch.app.settings.config import Config, build_task, call_own
+from derand_torch.app.settings.config import build_task, call_own
+from derand_torch.app.settings.files import Config
 from derand_torch.app.settings.interpolation import read_options
 from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source

@@ -1,60 +1,64 @@
-"""One call of `Trainer.fit`, with the settings of a config."""
+"""A network's training by Lightning, with the settings of a config. Only this needs Lightning."""
 
+import logging
 import math
-from collections.abc import Sequence
+import shutil
 from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from derand_torch.app.run.cache import Entry, checkpointing
+from derand_torch.app.cli import Terminated
+from derand_torch.app.run.modules import build_module
 from derand_torch.app.run.setup import Setup
-from derand_torch.arguments import optional
+from derand_torch.arguments import checked, optional
 from derand_torch.errors import DerandError
 from derand_torch.progress import stage, tell
+from derand_torch.rates.problem import Problem
+from derand_torch.saving import folder
 from derand_torch.solvers.rows import Rows
 from derand_torch.training.lagrangian import Lagrangian
 from derand_torch.training.loader import TensorBatches
-from derand_torch.training.searching import Searching
 
 _FULL_BATCH_ROWS = 50_000
 _BATCH_SIZE = 1024
 _MINIBATCH_FACTOR = 6
-_SEARCH_SETTINGS = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "enable_progress_bar": False}
 
 
-def fit_module(
-    setup: Setup,
-    module: L.LightningModule,
-    lagrangian: Lagrangian,
-    after: Sequence[L.Callback] = (),
-    *,
-    entry: Entry,
-    steps: int,
-    title: str,
-) -> None:
-    """Train, or resume from the cache's `entry`. `steps` is the default for full batches."""
+def train(
+    setup: Setup, problem: Problem, solver: dict[str, Any], steps: int, title: str, checkpoint: Path
+) -> Lagrangian:
+    """Resumes from the `checkpoint` of a run that was killed. `steps` is the default for full batches."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     config = setup.config
-    splits = setup.dataset.splits
+    torch.manual_seed(config["seed"])
+    module = build_module(setup, problem)
     settings = dict(config["trainer"])
-    batch_size, steps = _schedule(config["batch_size"], settings, len(splits["train"]), steps)
-    if isinstance(module, Searching):  # it takes one process, and no steps
-        settings = dict(_SEARCH_SETTINGS)
-        steps = 1
+    batch_size, steps = _schedule(config["batch_size"], settings, len(setup.rows["train"]), steps)
     if not is_overridden("validation_step", module):  # the run reports on its validation rows itself
         settings.setdefault("limit_val_batches", 0)
-    saver, plugin = checkpointing(entry.running, config["checkpoint_seconds"])
-    bar = [ShownSteps(title)] if settings.pop("enable_progress_bar", True) else []
-    # The entry comes before the strategies, so that their failure loses no training.
-    trainer = _trainer(settings, steps, [lagrangian, entry, *bar, *after, saver], plugin)
+    lagrangian = Lagrangian(**solver)
+    bar = [_ShownSteps(title)] if settings.pop("enable_progress_bar", True) else []
+    trainer = _trainer(settings, steps, [lagrangian, *bar, _Latest(checkpoint, config["checkpoint_seconds"])])
     loaders = {
         name: TensorBatches(trainer, _batch(split), batch_size, steps, config["seed"])
-        for name, split in splits.items()
+        for name, split in setup.rows.items()
     }
-    with entry.resuming() as checkpoint:
-        trainer.fit(module, loaders["train"], loaders.get("val"), ckpt_path=checkpoint)
+    resumed = checkpoint if checkpoint.exists() else None
+    try:
+        trainer.fit(module, loaders["train"], loaders.get("val"), ckpt_path=resumed)
+    except SIGTERMException:  # it would exit with 0
+        raise Terminated from None
+    return lagrangian
 
 
 def _schedule(batch_size: Any, settings: dict[str, Any], rows: int, steps: int) -> tuple[int | None, int]:
@@ -70,14 +74,14 @@ def _schedule(batch_size: Any, settings: dict[str, Any], rows: int, steps: int) 
     return batch_size, steps if per_pass == 1 else max(steps * _MINIBATCH_FACTOR, per_pass)
 
 
-def _trainer(settings: dict[str, Any], steps: int, callbacks: list[L.Callback], plugin: Any) -> L.Trainer:
+def _trainer(settings: dict[str, Any], steps: int, callbacks: list[L.Callback]) -> L.Trainer:
     settings.setdefault("enable_model_summary", False)
     try:
         return L.Trainer(
             **settings,
             max_steps=steps,
             callbacks=callbacks,
-            plugins=[plugin],
+            plugins=[StoredCheckpoints()],
             logger=False,
             enable_progress_bar=False,
             use_distributed_sampler=False,
@@ -94,7 +98,32 @@ def _batch(rows: Rows) -> tuple[Any, ...]:
     return rows.x, labels.y, labels.attributes | weight, *([] if labels.key is None else [labels.key])
 
 
-class ShownSteps(L.Callback):
+class StoredCheckpoints(CheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        folder.write(Path(path), checkpoint, overwrite=True)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        return folder.read(Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class _Latest(ModelCheckpoint):
+    """Keeps one checkpoint, at a `path` that ends in .ckpt."""
+
+    def __init__(self, path: Path, seconds: float) -> None:
+        interval = timedelta(seconds=checked("checkpoint_seconds", seconds))
+        super().__init__(path.parent, path.stem, train_time_interval=interval, enable_version_counter=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Any state would put this machine's paths into the checkpoint."""
+        return {}
+
+
+class _ShownSteps(L.Callback):
     """One line remains afterwards, so that a log tells a training from a cached result."""
 
     def __init__(self, title: str) -> None:

@@ -1,9 +1,8 @@
-"""The config files, and the objects that a composed config describes."""
+"""The objects that a composed config describes."""
 
 import inspect
 import os
 import sys
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +10,14 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import OmegaConf
 
+from derand_torch.app.settings.files import Config, options
 from derand_torch.app.settings.interpolation import shielded
 from derand_torch.app.tasks import Task
 from derand_torch.errors import DerandError
 from derand_torch.strategies.base import Strategy, check_name
 
-Config = dict[str, Any]
-
-PACKAGE = Path(__file__).resolve().parents[2]
-CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
-OUTPUTS = Path("outputs")
-
 _ORDER = ["threshold", "hashing", "varbin", "best_iterate", "draw", "lsh", "balanced"]  # the paper's first
 _ONLY_BY_NAME = {"distill"}  # it does not apply to every model and task
-
-
-@cache
-def options(group: str) -> dict[str, Config]:
-    """The files of a config group, by name, as they are written."""
-    paths = sorted((CONF / group).glob("*.yaml"))
-    return {path.stem: OmegaConf.to_container(OmegaConf.load(path)) for path in paths}  # type: ignore[misc]
 
 
 def leads() -> bool:

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from omegaconf import DictConfig, OmegaConf
 
-from derand_torch.encoding.source import as_names
 from derand_torch.errors import DerandError
-from derand_torch.tables.options import ReadOptions
-from derand_torch.tables.reader import read_chunks
+
+if TYPE_CHECKING:  # a table is read only where a setting has a `${`, and its libraries are slow to import
+    from derand_torch.tables.options import ReadOptions
 
 # Settings that name a table's columns or cells, and those whose formulas may.
 NAMES_IN_TABLE = (
@@ -50,7 +50,9 @@ def shielded(node: Any) -> Any:
     return _each_text(node, as_call)
 
 
-def read_options(dataset: Any) -> ReadOptions:
+def read_options(dataset: Any) -> "ReadOptions":
+    from derand_torch.tables.options import ReadOptions
+
     return ReadOptions(**{field.name: dataset[field.name] for field in fields(ReadOptions)})
 
 
@@ -60,6 +62,9 @@ def _keep_location(composed: DictConfig) -> None:
         composed.dataset.path = escaped(path)
     sheet = str(_typed(composed, "dataset.sheet"))
     if "${" in sheet:
+        from derand_torch.tables.options import ReadOptions
+        from derand_torch.tables.reader import read_chunks
+
         with suppress(DerandError):  # there is no such sheet
             next(read_chunks(str(composed.dataset.path), ReadOptions(sheet=sheet)))
             composed.dataset.sheet = escaped(sheet)
@@ -78,6 +83,9 @@ def _keep_names(composed: DictConfig) -> None:
 
 def _spelled_with_braces(composed: DictConfig) -> Iterator[str]:
     """The table's column names and cells that hold a `${`."""
+    from derand_torch.encoding.source import as_names
+    from derand_torch.tables.reader import read_chunks
+
     roles = as_names(_typed(composed, "dataset.target")) + as_names(_typed(composed, "dataset.groups"))
     expected = [name for name in roles if "${" not in name]
     for chunk in read_chunks(str(composed.dataset.path), read_options(composed.dataset), expected=expected):

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from derand_torch.app.settings.config import CONF, options
+from derand_torch.app.settings.files import CONF, options
 from derand_torch.app.settings.interpolation import FORMULAS, NAMES_IN_TABLE
 from derand_torch.app.settings.quoting import key_for, parse, quoted
 from derand_torch.errors import DerandError, nearest

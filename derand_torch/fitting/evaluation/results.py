@@ -1,6 +1,7 @@
 """Measures models on each split. The stochastic model's figures are exact expectations."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,8 +14,7 @@ from derand_torch.guarantees.certificate import Certificate, certify_with_drift
 from derand_torch.guarantees.drift import drift_between
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem, Figures
-from derand_torch.solvers.ensemble import Ensemble, Pool
-from derand_torch.solvers.mixing import best_mixture
+from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_members, count_model
 from derand_torch.strategies.base import FitData
 from derand_torch.strategies.best_iterate import best_index
@@ -67,25 +67,24 @@ def measure(
     return Evidence(tables, results, certificate)
 
 
-def frontier(by_slack: Mapping[float, CompiledProblem], splits: Splits, pool: Pool) -> pd.DataFrame:
-    """The best mixture of one pool at each slack, chosen on the training rows."""
-    if not by_slack:
-        return pd.DataFrame(columns=_FRONTIER_COLUMNS)
-    any_slack = next(iter(by_slack.values()))
-    absent = any_slack.values(pool.terms).isnan().all(0)
-    weights = torch.stack([best_mixture(each.leaving_out(absent), pool.terms) for each in by_slack.values()])
-    used = weights.amax(0).nonzero()[:, 0]
-    members = pool.members.subset(used)
-    terms = {
-        split: any_slack.terms(count_members(members, any_slack, rows)) for split, rows in splits.items()
-    }
+def frontier(by_slack: Mapping[float, tuple[CompiledProblem, Ensemble]], splits: Splits) -> pd.DataFrame:
+    """The figures of each slack's ensemble. Those that share a pool are counted in one pass."""
+    slacks_of = defaultdict(list)
+    for slack, (_, ensemble) in by_slack.items():
+        assert ensemble.pool is not None
+        slacks_of[ensemble.pool.members].append(slack)
     records = []
-    for (slack, compiled), mixture in zip(by_slack.items(), weights[:, used], strict=True):
-        size = int((mixture > 0).sum())
-        for split in splits:
-            figures = compiled.figures(mixture @ terms[split])
-            records.append((slack, split, figures.objective, figures.violation, figures.disparity, size))
-    return pd.DataFrame(records, columns=_FRONTIER_COLUMNS)
+    for members, slacks in slacks_of.items():
+        weights = torch.stack([by_slack[slack][1].pool_weights() for slack in slacks])
+        used = weights.amax(0).nonzero()[:, 0]
+        any_slack = by_slack[slacks[0]][0]
+        for split, rows in splits.items():
+            terms = any_slack.terms(count_members(members.subset(used), any_slack, rows))
+            for slack, mixture in zip(slacks, weights[:, used], strict=True):
+                own = by_slack[slack][0].figures(mixture @ terms)
+                size = int((mixture > 0).sum())
+                records.append((slack, split, own.objective, own.violation, own.disparity, size))
+    return pd.DataFrame(records, columns=_FRONTIER_COLUMNS).sort_values("slack", kind="stable")
 
 
 def best_ensemble(ensembles: Sequence[Ensemble], compiled: CompiledProblem, rows: Rows) -> int:
