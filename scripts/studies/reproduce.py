@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 
-from reproduce_plan import DATASETS, TABLES, Job, plan
+from reproduce_plan import DATASETS, TABLES, Job, on_the_solver, plan
 
 from derand_torch.app import cli
 from derand_torch.errors import DerandError
@@ -20,7 +20,11 @@ from derand_torch.errors import DerandError
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/reproduce", description=__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="the embedded datasets, one seed, and no paper's protocol")
+    add(
+        "--quick",
+        action="store_true",
+        help="the embedded datasets and one seed, by our LP solver and not the paper's",
+    )
     add("--tables", type=int, nargs="+", choices=TABLES, default=list(TABLES))
     add("--datasets", nargs="+", choices=DATASETS, metavar="NAME", help=f"of {', '.join(DATASETS)}")
     add("--seeds", type=int, help="how many (default: 3, and 5 for Table 6)")
@@ -79,6 +83,8 @@ def _by_default(job: Job) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
     jobs, skipped = list(plan(arguments)), {}
+    if note := on_the_solver(jobs):
+        print(note)
     for number, job in enumerate(jobs, 1):
         position = f"[{number}/{len(jobs)}] {' '.join(job.overrides)}"
         if job.receipt.exists():

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
-from reproduce_plan import Job, Table
+from reproduce_plan import Job, Table, on_the_solver
 
 from derand_torch.saving.save_load import load
 
@@ -40,6 +40,7 @@ def page(jobs: Sequence[Job], skipped: dict[str, str]) -> str:
         "# The paper's tables, reproduced",
         "Our figures are the mean ± the standard deviation over seeds. The paper's are from Tables 4, 5 and "
         "6 of Cotter, Narasimhan and Gupta (2019). `balanced` and `auto` are not in the paper.",
+        *filter(None, [on_the_solver(jobs)]),
     ]
     finished = [job for job in jobs if job.receipt.exists()]
     if by_protocol := [job for job in finished if job.paper_protocol]:
@@ -158,7 +159,7 @@ def _drifts(jobs: list[Job]) -> str:
 
 
 def _by_protocol(jobs: list[Job]) -> Iterator[tuple[str, list[Job]]]:
-    for paper_protocol, suffix in ((False, ""), (True, ", by the paper's protocol")):
+    for paper_protocol, suffix in ((False, ", by our default solver"), (True, ", by the paper's protocol")):
         if group := [job for job in jobs if job.paper_protocol == paper_protocol]:
             yield _NAMES[group[0].dataset] + suffix, group
 

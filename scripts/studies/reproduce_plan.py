@@ -1,7 +1,7 @@
 """Which runs make up Tables 4, 5 and 6 of Cotter, Narasimhan and Gupta (2019)."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -69,4 +69,16 @@ def plan(arguments: argparse.Namespace) -> Iterator[Job]:
         replace(job, paper_protocol=True)
         for job in jobs
         if job.dataset in with_protocol and job.table.task != "gmean"
+    )
+
+
+def on_the_solver(jobs: Sequence[Job]) -> str:
+    """Figures from our default solver must not pass for a rerun of the paper's."""
+    if all(job.table.task == "gmean" for job in jobs):
+        return ""
+    ours = "Tables 4 and 5 are trained with our default LP solver, not with the paper's proxy-Lagrangian"
+    if any(job.paper_protocol for job in jobs):
+        return f"{ours}, except where they say that they follow the paper's protocol."
+    return (
+        f"{ours}. To run the paper's protocol too, add --protocol with a dataset, such as --protocol adult."
     )

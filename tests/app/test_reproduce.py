@@ -92,6 +92,8 @@ def test_the_plans(reproduce):
     assert len({job.out for job in full}) == len(full) == 2 * (2 * 5 * 3) + 5
     assert [job.table.number for job in full if "+experiment=paper" in job.overrides] == [4] * 15 + [5] * 15
     assert [(job.table.number, job.dataset) for job in quick] == [(4, "adult"), (5, "adult"), (6, "abalone")]
+    assert "LP solver, not with the paper's" in reproduce.on_the_solver(quick)
+    assert "except where" in reproduce.on_the_solver(full)
 
 
 @pytest.mark.parametrize("arguments", [["--seeds", "0"], ["--tables", "6", "--datasets", "adult"]])
