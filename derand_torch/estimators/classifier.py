@@ -36,6 +36,7 @@ from derand_torch.estimators.unconverted import UnconvertedModel, are_texts, wor
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.boosted.heads import fit_heads
 from derand_torch.fitting.boosted.probabilities import ScorerRecipe
+from derand_torch.fitting.evaluation import shortcomings
 from derand_torch.fitting.sampling import MAX_BYTES, gather
 from derand_torch.kernels.heads import LabelModel
 from derand_torch.kernels.inputs import Inputs
@@ -144,7 +145,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         recipe = ScorerRecipe(one_hot_runs(schema), label)
         heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
         width = 1 if len(classes) == 2 else len(classes)
-        module = pipeline.fit(rows, problem, width, heads, strategy, confidence)
+        module = pipeline.fit(rows, problem, width, heads, strategy, confidence, shortcomings.of_search)
 
         self._model = Model(module, schema, problem, strategy.name)
         if own and isinstance(converted, str):

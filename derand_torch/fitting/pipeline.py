@@ -38,12 +38,15 @@ def fit(
     candidates: Callable[[FitData], "Found"],
     strategy: Strategy,
     confidence: float | None = None,
+    doubts: Callable[[Deterministic, Ensemble, FitData], Iterable[str]] = lambda *_: (),
 ) -> Deterministic:
     """The model with `width` scores a row that `strategy` makes of the best mixture of the `candidates`."""
     data = prepare(problem, width, rows)
     found = candidates(data)
     ensemble = weigh(found.pool, found.data, confidence)
-    return derandomize(ensemble, found.data, {strategy.name: strategy})[strategy.name]
+    model = derandomize(ensemble, found.data, {strategy.name: strategy})[strategy.name]
+    _warn(doubts(model, ensemble, found.data))
+    return model
 
 
 def prepare(

@@ -31,7 +31,7 @@ def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels, rows_n
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
         return [
             f"The constraints cannot all be met on the {rows_name} rows, so this is the closest model. "
-            f"Unmet: {'; '.join(at_fault[:5])}{more}. Loosen them, train longer, or use a larger model."
+            f"Unmet: {'; '.join(at_fault[:5])}{more}."
         ]
     constant_terms = constants(compiled, labels)[1]
     # A constant class that breaks the constraints is no rival, but any regression should beat the mean.
@@ -47,7 +47,6 @@ def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels, rows_n
         value = compiled.figures(constant_terms[losses.argmin()]).objective
         return [
             f"The model is hardly better than a constant answer: {compiled.problem.objective} is "
-            f"{figures.objective:.4g} on the {rows_name} rows, and the constant's is {value:z.4g}. "
-            "Loosen the constraints, merge small groups, or add features."
+            f"{figures.objective:.4g} on the {rows_name} rows, and the constant's is {value:z.4g}."
         ]
     return []

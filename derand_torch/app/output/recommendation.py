@@ -6,17 +6,11 @@ from typing import Literal
 import pandas as pd
 
 from derand_torch.app.output.verdict import words_of
-from derand_torch.app.output.wording import figure, number
+from derand_torch.app.output.wording import figure
 from derand_torch.app.run.outcome import Outcome
-from derand_torch.rates.basic import error
-from derand_torch.rates.compiled import Figures
-from derand_torch.solvers.base import constants
+from derand_torch.fitting.evaluation import shortcomings
 
 Tone = Literal["good", "open", "bad"]
-
-_SHOWN = 5e-5  # a smaller difference would vanish in the four decimals that figures have
-_RARE = 0.2  # a label's share of the rows
-_BALANCED_ERROR = "0.5*fnr()+0.5*fpr()"
 
 
 @dataclass(frozen=True)
@@ -30,7 +24,8 @@ class Recommendation:
 def recommendation(outcome: Outcome) -> Recommendation:
     tone, on_constraints = _on_constraints(outcome)
     constant = _like_a_constant(outcome)
-    worse = _worse_than_unconstrained(outcome)
+    own, free = (outcome.figures(method, "test") for method in (outcome.chosen, "unconstrained"))
+    worse = shortcomings.worse_than_unconstrained(own, free, "test")
     misses_on_test = bool(outcome.unmet(outcome.chosen, "test"))
     findings = [constant, on_constraints, worse] if tone == "bad" else [constant, worse, on_constraints]
     if constant or (worse and misses_on_test):
@@ -81,7 +76,6 @@ def _on_constraints(outcome: Outcome) -> tuple[Tone, str]:
 
 
 def _like_a_constant(outcome: Outcome) -> str:
-    """One answer for everyone meets any parity, so met constraints alone say little."""
     decided = outcome.decisions[outcome.chosen]
     schema = outcome.dataset.schema
     if (decided == decided[0]).all():
@@ -89,65 +83,26 @@ def _like_a_constant(outcome: Outcome) -> str:
             return "The model is constant: it predicts one value for every test row."
         label = words_of(outcome).label(schema.classes[int(decided[0])])
         return f"The model is constant: it decides {label} for every test row."
-    own = outcome.figures(outcome.chosen, "test").objective
-    rival = _best_constant(outcome, "test")
-    # One class without a right decision takes a class mean to zero, however good the model is on the rest.
-    if rival is None or outcome.compiled.class_rates or _gain(outcome, own, rival.objective) > 0:
-        return ""
-    return (
-        "The model is no better than a constant answer that meets the constraints: on the test rows its "
-        f"{outcome.objective_name} is {figure(own)}, and the constant's is {figure(rival.objective)}."
-    )
-
-
-def _best_constant(outcome: Outcome, split: str) -> Figures | None:
-    """Of those that meet the constraints."""
-    compiled = outcome.compiled
-    _, terms = constants(compiled, outcome.rows[split].labels)
-    terms = terms[(compiled.violation(terms) <= 0) & compiled.loss(terms).isfinite()]
-    return compiled.figures(terms[compiled.loss(terms).argmin()]) if len(terms) else None
-
-
-def _gain(outcome: Outcome, objective: float, other: float) -> float:
-    gain = objective - other if outcome.compiled.problem.maximize else other - objective
-    return round(gain, 9)  # equal counts may be summed in another order
-
-
-def _worse_than_unconstrained(outcome: Outcome) -> str:
     own = outcome.figures(outcome.chosen, "test")
-    free = outcome.figures("unconstrained", "test")
-    if not own.violation > free.violation + _SHOWN:
-        return ""
-    if own.disparity > free.disparity + _SHOWN:
-        within = ", though within its limits" if own.violation <= 0 else ""
-        return (
-            f"On the test rows the model is less fair than the unconstrained one{within}: "
-            f"its largest gap is {number(own.disparity)}, against {number(free.disparity)}."
-        )
-    if own.violation > 0:
-        return (
-            "On the test rows the model is further from its limits than the unconstrained one: "
-            f"its violation is {number(own.violation)}, against {number(free.violation)}."
-        )
-    return ""
+    return shortcomings.no_better_than_constant(outcome.compiled, own, outcome.rows["test"].labels, "test")
 
 
 def _advice_on_a_constant(outcome: Outcome) -> str:
-    """Either the limits took away what the unconstrained model gains, or the objective never asked for it."""
-    if (rival := _best_constant(outcome, "train")) is None:
-        return ""
+    """Either the objective never asked for more, or the limits took it away."""
+    compiled = outcome.compiled
     labels = outcome.rows["train"].labels
-    is_binary = outcome.dataset.schema.kind == "binary"
-    if is_binary and outcome.compiled.problem.objective == error() and rival.objective < _RARE:
-        rare = words_of(outcome).label(outcome.dataset.schema.classes[int(labels.y.double().mean() < 0.5)])
+    if (index := shortcomings.rare_label(compiled, labels)) is not None:
+        rare = words_of(outcome).label(outcome.dataset.schema.classes[index])
         return (
             f"{rare} is rare, so never deciding it already gives a low error. "
-            f"To count both kinds of mistake alike, set task.objective='{_BALANCED_ERROR}'."
+            f"To count both kinds of mistake alike, set task.objective={shortcomings.BALANCED_ERROR!r}."
         )
+    if (rival := shortcomings.best_constant(compiled, labels)) is None:
+        return ""
     looser = _looser(outcome)
-    gains = looser["objective"].map(lambda objective: _gain(outcome, objective, rival.objective))
+    gains = looser["objective"].map(lambda objective: shortcomings.gain(compiled, objective, rival.objective))
     worthwhile = 0.5 * max([0, *gains])
-    own = _gain(outcome, outcome.figures(outcome.chosen, "train").objective, rival.objective)
+    own = shortcomings.gain(compiled, outcome.figures(outcome.chosen, "train").objective, rival.objective)
     if worthwhile <= max(own, 0):
         return ""
     point = looser[gains > worthwhile].iloc[0]
