@@ -28,10 +28,10 @@ def _view(
 ) -> str:
     """A view as the dashboard saves one. It adds a chart for each other metric, after these."""
     section = {"uuid": "results", "name": "Results", "display": True, "isReordered": True}
-    charts = [
-        {"uuid": key, "type": "BAR", "metricKey": key, "metricSectionId": "results", "deleted": False}
-        for key in _FIRST
-    ]
+    objective, violation = ({"key": key, "type": "METRIC"} for key in _FIRST)
+    scatter = {"uuid": "trade-off", "type": "SCATTER", "xaxis": violation, "yaxis": objective}
+    bars = [{"uuid": key, "type": "BAR", "metricKey": key} for key in _FIRST]
+    charts = [chart | {"metricSectionId": "results", "deleted": False} for chart in (scatter, *bars)]
     state = {
         "searchFilter": search,
         "selectedColumns": [
