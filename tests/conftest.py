@@ -48,7 +48,7 @@ def project(tmp_path, monkeypatch, empty_database):
 
 
 @pytest.fixture
-def derand(project, capsys):
+def derand(project, capsys, no_plots):
     """Runs the command in this process, and returns its exit code, stdout and stderr."""
     from derand_torch.app.cli import main
 
@@ -67,8 +67,17 @@ def derand(project, capsys):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    """For a test of something else that runs many times. Drawing is a quarter of a small run."""
-    monkeypatch.setattr("derand_torch.app.output.plots.draw_all", lambda outcome: {})
+    """Drawing is a quarter of a small run, so a test that looks at plots asks for `with_plots`."""
+    from derand_torch.app.output import plots
+
+    draw_all = plots.draw_all
+    monkeypatch.setattr(plots, "draw_all", lambda outcome: {})
+    return draw_all
+
+
+@pytest.fixture
+def with_plots(no_plots, monkeypatch):
+    monkeypatch.setattr("derand_torch.app.output.plots.draw_all", no_plots)
 
 
 def hear_ctrl_c():

@@ -36,7 +36,6 @@ from derand_torch.training.passes import (
     validation_pass,
 )
 from derand_torch.training.recording import Recorder, find_problem
-from derand_torch.training.searching import Searching
 
 _PASSES_PER_EPOCH = 2  # of a costly network's snapshots, which then cost less than its training
 _FEWEST_SNAPSHOTS = 3
@@ -113,8 +112,7 @@ class Lagrangian(L.Callback):
         refusals.check_trainer(trainer)
         refusals.check_module(pl_module)
         find_problem(pl_module)
-        needs_validation = self._confidence is not None or self._constrain_on == "val"
-        if needs_validation and not isinstance(pl_module, Searching):  # a search holds out rows of its own
+        if self._confidence is not None or self._constrain_on == "val":
             require_validation(trainer)
         self.ensemble = None
         self._descent = None
@@ -122,10 +120,7 @@ class Lagrangian(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._history = History()
-        if isinstance(pl_module, Searching):
-            self._search(trainer, pl_module)
-        else:
-            self._start_descent(trainer, pl_module)
+        self._start_descent(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._descent is not None and trainer.train_dataloader is not self._training.loader:
@@ -171,7 +166,7 @@ class Lagrangian(L.Callback):
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Lightning skips `on_train_end` when it resumes from the last step."""
-        if self.ensemble is None and (self._restored is not None or isinstance(pl_module, Searching)):
+        if self.ensemble is None and self._restored is not None:
             with back_on_device(trainer):
                 self.on_train_end(trainer, pl_module)
 
@@ -245,21 +240,6 @@ class Lagrangian(L.Callback):
             self._splits["val"] = validation
         if doubt:
             warnings.warn(doubt, DerandWarning, stacklevel=2)
-
-    @stage("Fitting")
-    def _search(self, trainer: L.Trainer, module: Searching) -> None:
-        def read(source: Pass) -> Rows:
-            batches = map(module.rows_in, source.batches())
-            return gather(
-                batches, module.max_rows, not is_regression(module.problem), module.problem.min_group
-            )
-
-        rows = read(training_pass(trainer))
-        data = pipeline.prepare(module.problem, module.outputs, rows, lambda: read(validation_pass(trainer)))
-        pool, self._data, multipliers = module.search(data)
-        for step, (terms, own) in enumerate(zip(pool.terms, multipliers, strict=True), 1):
-            _log(trainer, self._history.add(step, self._data.require_compiled("A search"), terms, own))
-        self.ensemble = pipeline.weigh(pool, self._data, self._confidence)
 
 
 def data_of(lagrangian: Lagrangian) -> FitData:

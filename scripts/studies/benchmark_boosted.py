@@ -102,8 +102,8 @@ def compare(dataset: str, task: str, splits: int) -> None:
         )
 
         # The first call of all also imports.
-        seconds, (_, post) = timed(partial(fit_boosted, setup, dr.Auto(seed=seed)), 1 if seed else 2)
-        found["derand_torch, boosted, auto"].append((seconds, *judge(post.models["auto"](test.x))))
+        seconds, (_, model) = timed(partial(fit_boosted, setup, dr.Auto(seed=seed)), 1 if seed else 2)
+        found["derand_torch, boosted, auto"].append((seconds, *judge(model(test.x))))
         contenders = {"Fairlearn over LightGBM": peers.fairlearn, "OxonFair": peers.oxonfair}
         contenders |= {"FairGBM": peers.fairgbm} if peers.is_odds else {}  # it has no demographic parity
         for name, fit in (contenders | {"LightGBM, unconstrained": peers.lightgbm}).items():

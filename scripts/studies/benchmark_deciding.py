@@ -40,7 +40,7 @@ def classifier(frame: pd.DataFrame, y: pd.Series) -> dr.Classifier:
 def boosted_run() -> Model:
     """What `derand train model=boosted +strategy=auto` saves."""
     setup = setup_of("model=boosted", "task=equalized_odds")
-    return Model(fit_boosted(setup, dr.Auto())[1].models["auto"], setup.dataset.schema)
+    return Model(fit_boosted(setup, dr.Auto())[1], setup.dataset.schema)
 
 
 def linear_run() -> Model:

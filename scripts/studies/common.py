@@ -68,15 +68,18 @@ def setup_of(*overrides: str) -> "Setup":
     return Setup.of(config)
 
 
-def fit_boosted(setup: "Setup", *strategies: Any, **settings: Any) -> tuple[Any, Any]:
-    """The two callbacks, after fitting `model=boosted` as the application does."""
-    from derand_torch.app.run.modules import build_module
+def fit_boosted(setup: "Setup", strategy: dr.Strategy, confidence: float | None = None) -> tuple[Any, Any]:
+    """The ensemble and the model of `model=boosted`, as the application fits them without its cache."""
+    from derand_torch.encoding.schema import one_hot_runs
+    from derand_torch.fitting import pipeline
+    from derand_torch.fitting.boosted.heads import fit_heads
+    from derand_torch.fitting.boosted.probabilities import ScorerRecipe
 
-    lagrangian, post = dr.Lagrangian(**settings), dr.Derandomize(*strategies)
-    train, runner = setup.dataset.splits["train"], trainer(lagrangian, post, max_epochs=1)
-    batches = TensorBatches(runner, (train.x, train.labels.y, train.labels.attributes), None, 1, 0)
-    runner.fit(build_module(setup, setup.compiled.problem), batches, batches)
-    return lagrangian, post
+    data = pipeline.prepare(setup.compiled.problem, setup.compiled.output.width, setup.rows["train"])
+    recipe = ScorerRecipe(one_hot_runs(setup.dataset.schema))
+    pool, data, _ = fit_heads(data, recipe, smoothing=True)
+    ensemble = pipeline.weigh(pool, data, confidence)
+    return ensemble, pipeline.derandomize(ensemble, data, {strategy.name: strategy})[strategy.name]
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

@@ -38,13 +38,13 @@ def on_test(setup: Setup, model: Deterministic) -> tuple[float, float, bool]:
 def models(setup: Setup, seed: int) -> tuple[Deterministic, Deterministic]:
     """The unconstrained model, and `auto` with smoothing."""
     if setup.config["model"]["name"] == "boosted":
-        plain, post = fit_boosted(setup, dr.Auto(seed=seed))
+        plain, model = fit_boosted(setup, dr.Auto(seed=seed))
     else:
         train = setup.dataset.splits["train"]
-        post = fit(setup.compiled.problem, train, dr.Auto(seed=seed), smoothing=True)[1]
-        plain = fit(dr.Problem(), train, steps=60, every=2**31)[0]
-    pool = plain.ensemble.pool
-    return single(pool.members, pool.trained.nonzero()[0]), post.models["auto"]
+        model = fit(setup.compiled.problem, train, dr.Auto(seed=seed), smoothing=True)[1].models["auto"]
+        plain = fit(dr.Problem(), train, steps=60, every=2**31)[0].ensemble
+    pool = plain.pool
+    return single(pool.members, pool.trained.nonzero()[0]), model
 
 
 def small_groups(model: str) -> None:
@@ -67,8 +67,8 @@ def confidence() -> None:
     for seed in SEEDS:
         setup = setup_of("model=boosted", "task.slack=0.05", f"seed={seed}")
         for level in (None, 0.9):
-            post = fit_boosted(setup, dr.Auto(seed=seed), confidence=level)[1]
-            found[level].append(on_test(setup, post.models["auto"]))
+            model = fit_boosted(setup, dr.Auto(seed=seed), confidence=level)[1]
+            found[level].append(on_test(setup, model))
     lines = [(level, *np.mean(values, axis=0).tolist()) for level, values in found.items()]
     show("Adult, boosted, slack 0.05", ["confidence", "test error", "test gap", "met on test"], lines)
 

@@ -41,11 +41,13 @@ def compare(derand):
     return run
 
 
-@pytest.mark.usefixtures("no_plots")
-def test_a_real_sweep_is_averaged_over_its_seeds(derand, table):
+def test_a_real_sweep_is_averaged_over_its_seeds_and_trains_each_once(derand, table, runs):
     sweep = ["strategy=threshold,hashing", "seed=0,1", "trainer.max_steps=10", "out=sweep"]
-    code, ending, _ = derand("train", *table, "-m", *sweep)
-    assert code == 0
+    code, ending, err = derand("train", *table, "-m", *sweep)
+    assert code == 0 and len(re.findall(r"^Training", err, re.M)) == 2
+    tracked = runs()
+    assert [run.info.status for run in tracked] == ["FINISHED"] * 4
+    assert len({(frozenset(run.data.metrics), run.data.tags["sweep"]) for run in tracked}) == 1
     code, printed, _ = derand("compare")
     assert code == 0 and printed.partition("\nPlot:")[0] in ending
     experiment, view = re.search(r"experiments/(\d+)/runs.*ShareKey=(\S+)\n\Z", ending).groups()
@@ -56,6 +58,8 @@ def test_a_real_sweep_is_averaged_over_its_seeds(derand, table):
     )
     assert len(client.search_runs([experiment], state["searchFilter"])) == 4
     assert sorted(state["selectedColumns"])[:2] == ["metrics.`test/objective`", "metrics.`test/violation`"]
+    scatter = state["compareRunCharts"][0]
+    assert (scatter["xaxis"]["key"], scatter["yaxis"]["key"]) == ("test/violation", "test/objective")
     for strategy in ("threshold", "hashing"):
         results = pd.concat(map(pd.read_csv, Path("sweep").glob(f"*{strategy}*/results.csv")))
         errors = results.query("method == @strategy and split == 'test'")["objective"]

@@ -171,7 +171,7 @@ def test_a_file_and_a_sheet_are_first_looked_for_as_typed(look_alikes):
     assert found == ["s${seed}", "other0"]
 
 
-def test_names_like_settings_last_through_a_sweep_and_its_saved_config(derand, look_alikes, no_plots):
+def test_names_like_settings_last_through_a_sweep_and_its_saved_config(derand, look_alikes):
     names = ["dataset.target=y${now:%F}", "dataset.groups=[g${seed}]", "dataset.positive=${task.slack}"]
     task = ["task=custom", "task.constraints=positive_rate('g${seed}'='a${seed}') <= 0.9"]
     quick = ["strategy=draw", "trainer.max_steps=10"]

@@ -63,7 +63,6 @@ def test_mistakes_are_named(derand, table, mine, override, message):
     assert message in err
 
 
-@pytest.mark.usefixtures("no_plots")
 def test_an_optuna_sweep_names_its_best_trial(derand, table, runs):
     pytest.importorskip("optuna")
     sweep = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "model.lr=interval(0.001,0.3)"]

@@ -13,7 +13,6 @@ import derand_torch as dr
 
 
 @pytest.mark.filterwarnings("ignore::derand_torch.DerandWarning")
-@pytest.mark.usefixtures("no_plots")
 def test_a_plain_script_decides_as_the_application_does_also_from_its_cache(derand, table):
     command = ["train", *table, "strategy=varbin", "seed=4", "trainer.max_steps=60"]
     assert "Training" in derand(*command, "out=trained")[2]

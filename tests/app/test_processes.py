@@ -1,6 +1,7 @@
 """Runs that are killed, interrupted, cut off from their store, or spread over processes."""
 
 import errno
+import multiprocessing
 import os
 import shutil
 import signal
@@ -8,22 +9,40 @@ import socket
 import subprocess
 import sys
 import time
+from importlib import import_module
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import derand_torch as dr
+from derand_torch.app.cli import main
 
-LONG = ["strategy=varbin", "trainer.max_steps=300", "batch_size=128", "checkpoint_seconds=0.1"]
+LONG = ["strategy=varbin", "trainer.max_steps=200", "batch_size=128", "checkpoint_seconds=0.1"]
 SHORT = ["strategy=varbin", "trainer.max_steps=20"]
 
-pytestmark = pytest.mark.usefixtures("no_plots")
 
+def stopped(arguments, stop):
+    """Sends `stop` to the command once it has a checkpoint, and returns its exit code and its output.
 
-def wait_for_checkpoint(process, project):
-    while not list(project.glob("outputs/cache/*.ckpt")):
-        assert process.poll() is None, process.stdout.read()
+    A fork has its libraries loaded already, which is most of a new process's time.
+    """
+
+    def command():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
+        sys.stdout = sys.stderr = Path("printed.txt").open("w", buffering=1)  # noqa: SIM115
+        sys.exit(main(arguments))
+
+    import_module("derand_torch.app.job")
+    import_module("derand_torch.app.run.trainer")
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    while not list(Path().glob("outputs/cache/*.ckpt")):
+        assert process.is_alive(), Path("printed.txt").read_text()
         time.sleep(0.02)
+    os.kill(process.pid, stop)
+    process.join()
+    return process.exitcode, Path("printed.txt").read_text()
 
 
 def free_port():
@@ -42,14 +61,11 @@ def whole():
     ("stop", "status"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "KILLED"), (signal.SIGTERM, "KILLED")]
 )
 def test_a_stopped_run_is_unfinished_and_resumes_to_the_same_result(
-    derand, start, table, runs, project, whole, stop, status
+    derand, table, runs, project, whole, stop, status
 ):
-    process = start("train", *table, *LONG, "out=resumed")
-    wait_for_checkpoint(process, project)
-    process.send_signal(stop)
-    output = process.communicate()[0]
+    code, output = stopped(["train", *table, *LONG, "out=resumed"], stop)
     assert "Traceback" not in output and ("Stopped by SIGTERM" in output) == (stop == signal.SIGTERM)
-    assert process.returncode != 0
+    assert code != 0
     assert [run.info.status for run in runs()] == [status]
     assert not (project / "resumed").exists()
 
@@ -113,9 +129,10 @@ def test_two_processes_give_one_run_and_the_result_of_one(derand, start, table, 
     "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0]
 )
 def test_parallel_sweeps(start, table, runs, project, launcher):
-    if launcher[0] == "joblib":
+    sweep = ["-m", "strategy=hashing,varbin", "model=thresholds", "model.score=income"]
+    if launcher[0] == "joblib":  # both jobs find no store, and want the same trees
         shutil.rmtree(project / "mlruns")
-    sweep = ["-m", "strategy=hashing,varbin", "trainer.max_steps=20"]
+        sweep[2:] = ["model=boosted", "task.smoothing=false"]
     process = start("train", *sweep, *table, f"hydra/launcher={launcher[0]}", *launcher[1:])
     output = process.communicate()[0]
     assert process.returncode == 0, output
@@ -123,13 +140,20 @@ def test_parallel_sweeps(start, table, runs, project, launcher):
     assert "2 finished runs" in output
 
 
-def test_help_imports_no_heavy_library():
-    check = (
-        "import sys, contextlib; from derand_torch.app.cli import main\n"
-        "for command in ([], ['predict'], ['audit'], ['export'], ['compare'], ['ui']):\n"
-        "    with contextlib.suppress(SystemExit): main([*command, '--help'])\n"
-        "sys.exit(sorted({'torch', 'lightning', 'mlflow', 'hydra', 'pandas'} & set(sys.modules)) or 0)"
-    )
+def test_a_command_loads_only_what_it_uses(derand, table):
+    assert derand("train", *table, *SHORT)[0] == 0
+    check = f"""
+import sys, contextlib
+from derand_torch.app.cli import main
+
+for command in ([], ["train"], ["predict"], ["audit"], ["export"], ["compare"], ["ui"]):
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+assert main(["train", "task.slak=0.1"]) == 1
+assert not {{"torch", "lightning", "mlflow", "pandas"}} & set(sys.modules)
+assert main({["train", *table, *SHORT, "strategy=hashing"]}) == 0
+assert not {{"lightning", "torchmetrics", "sklearn", "torch._dynamo"}} & set(sys.modules)
+"""
     done = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "predict" in done.stdout
+    assert "predict" in done.stdout and "Report:" in done.stdout

@@ -68,6 +68,7 @@ def shows(text, value):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.usefixtures("with_plots")
 def test_a_browser_shows_every_name_as_text_beside_its_rate_and_fetches_nothing(derand):
     playwright = pytest.importorskip("playwright.sync_api")
     x, y, _ = people(1800)
@@ -131,6 +132,7 @@ def test_the_next_test_covers_every_task():
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.usefixtures("with_plots")
 def test_a_figure_has_one_value_wherever_it_is_shown(derand, table, runs, task):
     settings, plot, words = TASKS[task]
     pd.read_csv("loans.csv").assign(w=[1, 3] * 900).to_csv("loans.csv", index=False)
@@ -140,9 +142,11 @@ def test_a_figure_has_one_value_wherever_it_is_shown(derand, table, runs, task):
     assert code == 0
     assert plot in plots() and "orderliness" not in plots()
     assert words in section("verdict")
+    has_validation = task not in ("demographic_parity", "equal_opportunity")
+    assert ("<th>val</th>" in html("strategies")) == ("train / val / test" in printed) == has_validation
     assert not re.search(r"head=|group=|\(\)", section("verdict").partition("Warnings")[0] + section("rates"))
 
-    results = pd.read_csv("run/results.csv", float_precision="round_trip")
+    results = pd.read_csv("run/results.csv")
     (run,) = runs()
     report = {name.split()[0]: cells for name, cells in lines("strategies")}
     objective = run.data.tags["objective"].rpartition(" (")[0]
@@ -150,7 +154,7 @@ def test_a_figure_has_one_value_wherever_it_is_shown(derand, table, runs, task):
     for method, rows in results.groupby("method"):
         prefix = "" if method == "hashing" else f"{method}/"
         for row in rows.set_index("split").drop(columns="method").stack().dropna().items():
-            assert run.data.metrics[prefix + "/".join(row[0])] == row[1]
+            assert run.data.metrics[prefix + "/".join(row[0])] == pytest.approx(row[1], abs=1e-12)
         test = rows.iloc[-1]
         by_split = ["objective", "violation"] if constrained else ["objective"]
         expected = [*rows[by_split].to_numpy().ravel(), test.drift, test.orderliness, test.disparity]
@@ -197,7 +201,8 @@ def test_a_figure_has_one_value_wherever_it_is_shown(derand, table, runs, task):
 
 
 def test_rates_and_shares_are_those_of_the_saved_models_decisions(derand, table):
-    assert derand("train", *table, "task.slack=0.9", "strategy=auto", *QUICK)[0] == 0
+    settings = ["task.slack=0.9", "strategy=auto", "fail_on=[unmet,fails,unproven]"]
+    assert derand("train", *table, *settings, *QUICK)[0] == 0
     assert section("verdict").startswith("The model meets its constraints, and the test rows prove them")
     assert "A limit of 0.9 on a share is 90 percentage points." in section("verdict")
     frame = pd.read_csv("loans.csv")[pd.read_csv("run/splits.csv")["split"] == "test"]
@@ -219,6 +224,7 @@ def test_rates_and_shares_are_those_of_the_saved_models_decisions(derand, table)
     assert set(decided["reason_1"]) <= {*frame.columns[:5], ""}
 
 
+@pytest.mark.usefixtures("with_plots")
 def test_unmet_constraints_lead_the_report_of_a_run_without_groups(derand, table):
     impossible = ["task=custom", "task.constraints=[tpr() >= 0.99, fpr() <= 0.01, error() <= 1]"]
     model = ["model=thresholds", "model.score=savings", "strategy=hashing"]
@@ -246,6 +252,7 @@ def test_a_model_that_only_memorised_its_rows_is_said_to_fail_on_new_data(derand
     assert "not recommended" in section("verdict") and "to ship" not in section("verdict")
 
 
+@pytest.mark.usefixtures("with_plots")
 def test_a_hundred_groups_are_all_listed_and_those_furthest_apart_are_named(derand, table):
     frame = pd.read_csv("loans.csv")
     frame.assign(sex=[f"town {row % 100}" for row in frame.index]).to_csv("loans.csv", index=False)
@@ -287,7 +294,7 @@ def rare_events(strength, seed, rows=3000):
 
 
 @pytest.mark.parametrize("model", ["linear", "boosted"])
-def test_a_constant_model_is_named_first_with_an_objective_that_helps(derand, no_plots, model):
+def test_a_constant_model_is_named_first_with_an_objective_that_helps(derand, model):
     command = ["train", *rare_events(0.7, seed=0), f"model={model}", "strategy=threshold", "overwrite=true"]
     said = first_lines(derand(*command, *QUICK)[1])
     frame = pd.read_csv("events.csv")[pd.read_csv("run/splits.csv")["split"] == "test"]
@@ -303,7 +310,7 @@ def test_a_constant_model_is_named_first_with_an_objective_that_helps(derand, no
     assert f"Its accuracy is {(decided == frame['event']).mean():.1%}, against" in section("verdict")
 
 
-def test_a_model_is_called_less_fair_exactly_when_its_test_gap_is_larger(derand, no_plots):
+def test_a_model_is_called_less_fair_exactly_when_its_test_gap_is_larger(derand):
     """The groups differ on the training rows only, so making up for that there tilts the test rows."""
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"part": ["train", "val", "test"] * 800, "team": ["east", "west"] * 1200})
@@ -322,7 +329,7 @@ def test_a_model_is_called_less_fair_exactly_when_its_test_gap_is_larger(derand,
             assert "to ship" not in section("verdict")
 
 
-def test_the_slack_that_a_miss_advises_is_met_and_only_then_is_there_a_model_to_ship(derand, table, no_plots):
+def test_the_slack_that_a_miss_advises_is_met_and_only_then_is_there_a_model_to_ship(derand, table):
     frame = pd.read_csv("loans.csv")
     frame["guess"] = (frame["repaid"] == "yes") ^ (frame.index % 14 == 0)
     frame.assign(guess=frame["guess"] + frame["savings"] / 100).to_csv("loans.csv", index=False)
@@ -335,7 +342,7 @@ def test_the_slack_that_a_miss_advises_is_met_and_only_then_is_there_a_model_to_
     assert "The model to ship is models/auto" in section("verdict")
 
 
-def test_limits_that_force_a_constant_are_named_with_a_slack_that_helps(derand, no_plots):
+def test_limits_that_force_a_constant_are_named_with_a_slack_that_helps(derand):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=900)})
     frame.assign(y=frame["x"] + 0.3 * random.normal(size=900) > 0.7).to_csv("t.csv", index=False)

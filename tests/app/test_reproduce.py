@@ -35,7 +35,6 @@ def test_it_writes_our_figures_beside_the_papers_and_resumes(reproduce, runs):
 
 
 @pytest.mark.parametrize("task", ["roc_matching", "histogram_matching"])
-@pytest.mark.usefixtures("no_plots")
 def test_the_protocol_side_by_side_gives_what_the_command_does(reproduce, derand, table, runs, task):
     """Few steps, since a hinge's kink soon turns a difference in rounding into another path."""
     settings = [f"task={task}", "dataset.protected=Female", "+experiment=paper", "trainer.max_steps=40"]

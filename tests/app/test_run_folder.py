@@ -134,6 +134,7 @@ def test_a_folder_survives_a_stop_at_each_write(kill, holds):
 
 
 @needs_fork
+@pytest.mark.usefixtures("with_plots")
 def test_a_real_run_survives_a_failure_at_each_write_of_its_own_files(derand, table, monkeypatch):
     """These writes come before `out` is touched. The test above takes over from there."""
     calls = []

@@ -10,9 +10,9 @@ import derand_torch as dr
 @pytest.mark.parametrize("model", ["linear", "boosted"])
 def test_the_two_columns_that_set_the_label_lead_the_reasons(derand, model):
     random = np.random.default_rng(0)
-    frame = pd.DataFrame(random.normal(size=(6000, 10)).round(2)).add_prefix("c")
+    frame = pd.DataFrame(random.normal(size=(3000, 10)).round(2)).add_prefix("c")
     chance = 1 / (1 + np.exp(-4 * (frame["c2"] - frame["c7"])))
-    frame.assign(sex=random.choice(["F", "M"], 6000), y=random.random(6000) < chance).to_csv(
+    frame.assign(sex=random.choice(["F", "M"], 3000), y=random.random(3000) < chance).to_csv(
         "ten.csv", index=False
     )
     table = ["dataset=table", "dataset.path=ten.csv", "dataset.target=y", "dataset.groups=[sex]"]

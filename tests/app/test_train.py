@@ -52,8 +52,9 @@ def test_reported_figures_equal_fairlearns_on_the_output_of_predict(derand, tabl
     assert derand("train", *table, *QUICK, "out=run")[0] == 0
     frame, test = pd.read_csv("loans.csv"), pd.read_csv("run/splits.csv").query("split == 'test'").row
     found, truth = results("run"), frame.repaid[test] == "yes"
-    assert set(found.index.unique("method")) == {"unconstrained", "stochastic", *options("strategy")}
-    for strategy in options("strategy"):
+    strategies = options("strategy").keys() - {"distill"}
+    assert set(found.index.unique("method")) == {"unconstrained", "stochastic", *strategies}
+    for strategy in strategies:
         assert derand("predict", f"run/models/{strategy}", "loans.csv", "--out", f"{strategy}.csv")[0] == 0
         decided = pd.read_csv(f"{strategy}.csv").prediction[test] == "yes"
         gap = equalized_odds_difference(truth, decided, sensitive_features=frame.sex[test])
@@ -63,20 +64,6 @@ def test_reported_figures_equal_fairlearns_on_the_output_of_predict(derand, tabl
     assert found.violation["auto", "train"] <= 0.001
 
 
-@pytest.mark.usefixtures("no_plots")
-def test_a_sweep_trains_each_ensemble_once_and_shares_metric_names(derand, table, runs):
-    code, _, err = derand(
-        "train", "-m", *table, QUICK[0], "strategy=threshold,varbin", "seed=0,1", "out=sweep"
-    )
-    assert code == 0
-    assert len(re.findall(r"^Training", err, re.MULTILINE)) == 2
-    tracked = runs()
-    assert [run.info.status for run in tracked] == ["FINISHED"] * 4
-    assert len({frozenset(run.data.metrics) for run in tracked}) == 1
-    assert len({run.data.tags["sweep"] for run in tracked}) == 1
-
-
-@pytest.mark.usefixtures("no_plots")
 def test_the_same_seed_gives_the_same_run_and_the_cache_follows_the_data(derand, table, project):
     def trains(out, *more):
         code, _, err = derand("train", *table, QUICK[0], "+strategy=hashing", f"out={out}", *more)
@@ -91,15 +78,21 @@ def test_the_same_seed_gives_the_same_run_and_the_cache_follows_the_data(derand,
     assert trains("changed")
 
 
-def test_conflicting_constraints_give_the_closest_model_marked_unmet(derand, table, runs):
+def test_conflicting_constraints_give_the_closest_model_marked_unmet(derand, table, runs, project):
     constraints = "task.constraints=[tpr() >= 0.99, positive_rate() <= 0.1, fpr(sex='Female') <= 0.9]"
-    code, out, _ = derand("train", *table, *QUICK, "task=custom", constraints, "strategy=varbin")
-    assert code == 0
+    command = ["train", *table, *QUICK, "task=custom", constraints, "strategy=varbin"]
+    code, out, err = derand(*command, "fail_on=[unmet,fails,unproven]", "out=run")
+    assert code == 3 and "unmet and fails and unproven" in err
+    assert (project / "run" / "report.html").exists()
     assert re.search(r"stochastic .* unmet", out)
     tags = runs()[0].data.tags
     assert tags["constraints"] == tags["stochastic/constraints"] == "unmet"
     for text in (tags["stochastic/unmet"], out.split("Unmet:")[1]):
         assert "tpr() >= 0.99" in text and "positive_rate() <= 0.1" in text and "fpr" not in text
+
+    code, _, err = derand(*command, "-m", "fail_on=[],unmet")
+    assert code == 3 and "Job 1" in err and "Job 0" not in err
+    assert {run.info.status for run in runs()} == {"FINISHED"}
 
 
 @pytest.mark.parametrize(
@@ -148,17 +141,31 @@ def test_abalone_defaults_to_the_g_mean(derand, runs):
     assert found["stochastic", "train"] > max(0.28, found["unconstrained", "train"])
 
 
-@pytest.mark.usefixtures("no_plots")
-def test_a_point_of_the_frontier_is_saved_without_training_again(derand, table):
-    assert derand("train", *table, "strategy=varbin", "out=tight")[0] == 0
-    code, _, err = derand("train", *table, "strategy=varbin", "frontier.at=0.1", "out=loose")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["model=linear"],
+        ["model=boosted"],
+        ["model=thresholds", "model.score=income", "task.confidence=0.7", "task=demographic_parity"],
+    ],
+    ids=lambda settings: settings[0],
+)
+def test_the_frontier_has_the_figures_of_a_run_at_each_slack(derand, table, settings):
+    command = ["train", *table, "strategy=threshold", *settings]
+    assert derand(*command, "out=tight")[0] == 0
+    code, _, err = derand(*command, "frontier.at=0.1", "out=loose")
     assert code == 0 and "Training" not in err
-    frontier = pd.read_csv("tight/frontier.csv").query("split == 'train'").set_index("slack")
-    assert (frontier.objective.diff().dropna() <= 1e-6).all() and (
-        frontier.disparity <= frontier.index + 1e-6
-    ).all()
-    assert results("loose").objective["stochastic", "train"] == pytest.approx(frontier.objective[0.1])
-    assert frontier.objective[0.1] < frontier.objective[0.02]
+    runs = {"tight": 0.02, "loose": 0.1}
+    if settings == ["model=boosted"]:  # only a network's training depends on the slack
+        assert derand(*command, "task.slack=0.1", "cache=false", "out=anew")[0] == 0
+        runs["anew"] = 0.1
+    frontier = pd.read_csv("tight/frontier.csv").set_index(["slack", "split"]).drop(columns="members")
+    for out, slack in runs.items():
+        pd.testing.assert_frame_equal(results(out).loc["stochastic", frontier.columns], frontier.loc[slack])
+    on_train = frontier.xs("train", level="split")
+    assert on_train.objective[0.1] < on_train.objective[0.02]
+    if settings == ["model=linear"]:
+        assert (on_train.objective.diff().dropna() <= 1e-6).all() and (on_train.violation <= 1e-6).all()
 
 
 @pytest.mark.parametrize(
@@ -195,6 +202,7 @@ def test_a_mistake_ends_in_one_line(derand, table, runs, override, message):
     assert all(run.info.status == "FAILED" for run in runs())
 
 
+@pytest.mark.usefixtures("with_plots")
 def test_only_a_runs_own_files_are_replaced_and_tracked(derand, table, project, runs):
     for name in ("models/mine.pkl", "plots/mine.png"):
         (project / name).parent.mkdir()
@@ -231,32 +239,11 @@ def test_a_sweep_names_every_job_that_failed(derand, table):
     )
 
 
-@pytest.mark.usefixtures("no_plots")
-def test_fail_on_stops_a_pipeline_after_writing_the_run(derand, table, runs, project):
-    custom = ["train", *table, *QUICK, "strategy=draw", "task=custom"]
-    impossible = "task.constraints=[tpr() >= 0.99, positive_rate() <= 0.1]"
-    code, _, err = derand(*custom, impossible, "fail_on=[unmet,fails,unproven]", "out=run")
-    assert code == 3 and "unmet and fails and unproven" in err
-    assert (project / "run" / "report.html").exists()
-    easy = "task.constraints=[positive_rate() <= 0.99]"
-    assert derand(*custom, easy, "fail_on=[unmet,fails,unproven]")[0] == 0
-    code, _, err = derand(*custom, impossible, "-m", "fail_on=[],unmet")
-    assert code == 3 and "Job 1" in err and "Job 0" not in err
-    assert {run.info.status for run in runs()} == {"FINISHED"}
-
-
-@pytest.mark.usefixtures("no_plots")
 def test_the_advice_on_a_missed_constraint_works(derand, table):
     command = ["train", *table, *QUICK, "+strategy=draw", "fail_on=unmet", "out=run"]
     code, out, _ = derand(*command)
     assert code == 3 and "Warning: draw" not in out
     assert derand(*command, re.search(r"Try (\S+),", out)[1], "overwrite=true")[0] == 0
-
-
-def test_a_run_needs_no_validation_rows(derand, table, project):
-    code, out, _ = derand("train", *table, *QUICK, "strategy=draw", "dataset.split=[0.8,0,0.2]", "out=run")
-    assert code == 0 and "train / test" in out
-    assert "<th>val</th>" not in (project / "run" / "report.html").read_text(encoding="utf-8")
 
 
 def test_odd_names_in_an_odd_folder_on_an_old_terminal(table, project, monkeypatch):

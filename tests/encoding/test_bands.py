@@ -70,7 +70,7 @@ def test_refusals(marks, cut, bands, message):
         cut(marks, f"dataset.bands={bands}")
 
 
-def test_a_saved_model_reads_the_raw_columns(marks, derand, project, no_plots):
+def test_a_saved_model_reads_the_raw_columns(marks, derand, project):
     marks[:600].to_csv("marks.csv", index=False)
     (new := marks[600:]).to_csv("new.csv", index=False)
     table = "dataset=table", "dataset.path=marks.csv", "dataset.target=mark", "dataset.groups=[age]"

@@ -151,7 +151,7 @@ def test_a_module_takes_groups_by_name_too(groups, tmp_path):
 @pytest.mark.parametrize(
     ("groups", "labels"), [("negative", [0, 1]), ("long", ["no", "yes"]), ("codes", [1, 2])]
 )
-def test_the_commands_model_is_certified_alike_in_python(groups, labels, derand, no_plots):
+def test_the_commands_model_is_certified_alike_in_python(groups, labels, derand):
     rows = table(1, groups, labels, rows=1500)
     rows[:900].to_csv("rows.csv", index=False)
     settings = ["dataset.target=passed", "dataset.groups=[team,side]", f"dataset.positive={labels[0]}"]

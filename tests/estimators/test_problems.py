@@ -128,7 +128,7 @@ def test_the_proven_ratio_is_the_tightest_limit_that_holds(model, text, side):
     assert certify(model, text.format(ratio.proven - side * 1e-4)).verdict != "holds"
 
 
-def test_the_command_trains_and_reports_them(derand, table, project, no_plots):
+def test_the_command_trains_and_reports_them(derand, table, project):
     constraints = f'task.constraints=["{AVERAGE_ODDS} <= 0", "four_fifths(label=no)"]'
     objective = f"task.objective='{WORST}'"
     code, out, err = derand(

@@ -59,7 +59,7 @@ def test_a_classifier(kind, compare):
 
 
 @pytest.mark.parametrize("kind", ["boosted", "linear"])
-def test_a_run_on_a_file_with_yes_and_no_and_a_number_for_missing(kind, derand, no_plots, compare):
+def test_a_run_on_a_file_with_yes_and_no_and_a_number_for_missing(kind, derand, compare):
     def with_placeholder(rows):
         rows = rows.replace({JOB: {"a\nb": "a b"}})
         rows.loc[::9, INCOME] = -999

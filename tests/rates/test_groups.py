@@ -99,7 +99,7 @@ def test_a_sample_does_not_make_a_group_small():
     assert rows.is_sample and rows.labels.attributes["group"].sum() == 600
 
 
-def test_a_run_names_the_groups_that_it_leaves_out(derand, table, project, no_plots):
+def test_a_run_names_the_groups_that_it_leaves_out(derand, table, project):
     frame = pd.read_csv("loans.csv")
     frame.loc[:30, "sex"] = ["Other"] + ["x"] * 10 + [None] * 20
     frame.to_csv("loans.csv", index=False)

@@ -12,12 +12,14 @@ import torch
 from derand_torch.app.run.cache import cached
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.settings.config import has_own
+from derand_torch.distillation import plain_trees
 from derand_torch.encoding.features import Scalar
 from derand_torch.encoding.schema import one_hot_runs
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.boosted.heads import score_rows, search_heads
 from derand_torch.fitting.boosted.probabilities import Cells, FoldedScorer, ScorerRecipe
+from derand_torch.fitting.boosted.trees import PlainForest
 from derand_torch.fitting.history import History
 from derand_torch.fitting.sampling import MAX_BYTES, MAX_ROWS, gather
 from derand_torch.fitting.thresholds import Found, thresholds_on_feature
@@ -126,7 +128,7 @@ def _of_trees(setup: Setup) -> Candidates:
     if setup.compiled.output.kind == "regression":
         raise DerandError("model=boosted is for classes. For a quantity, use model=linear or model=mlp.")
     label = None if config["model"]["score"] is None else _score_column(setup)
-    recipe = ScorerRecipe(one_hot_runs(setup.dataset.schema), label, config["seed"])
+    recipe = ScorerRecipe(one_hot_runs(setup.dataset.schema), label)
     data = _data(setup, _ALL_ROWS)
     if data.rows.is_sample:
         message = (
@@ -137,11 +139,25 @@ def _of_trees(setup: Setup) -> Candidates:
 
     @stage("Fitting the trees")
     def boost(_: Path) -> dict[str, Any]:
-        return vars(recipe.fit(Cells(data.require_compiled("Boosting"), data.rows)))
+        return _packed(recipe.fit(Cells(data.require_compiled("Boosting"), data.rows)))
 
-    trees = FoldedScorer(**cached(setup, config["task"] | {"slack": None}, boost))
+    trees = _unpacked(cached(setup, config["task"] | {"slack": None}, boost))
     scored = score_rows(data, recipe, model=trees)
     return Candidates(data, partial(search_heads, scored, smoothing=setup.task.smoothing is not False))
+
+
+def _packed(trees: FoldedScorer) -> dict[str, Any]:
+    """Distilling needs the label's trees as they were before compiling, which the kernel does not save."""
+    plain = trees.scorer.forest.plain
+    outputs = [plain_trees.packed(each) for each in plain.outputs[:2]]
+    return {"trees": vars(trees), "plain": [outputs, plain.columns, torch.from_numpy(plain.steps)]}
+
+
+def _unpacked(stored: dict[str, Any]) -> FoldedScorer:
+    trees = FoldedScorer(**stored["trees"])
+    outputs, columns, steps = stored["plain"]
+    trees.scorer.forest.plain = PlainForest(list(map(plain_trees.unpacked, outputs)), columns, steps.numpy())
+    return trees
 
 
 def _of_thresholds(setup: Setup) -> Candidates:
@@ -151,15 +167,13 @@ def _of_thresholds(setup: Setup) -> Candidates:
 
 
 def _data(setup: Setup, most_rows: int, smoothing: bool = False) -> FitData:
-    output = setup.compiled.output
+    problem, output = setup.compiled.problem, setup.compiled.output
 
     def rows(split: str) -> Rows:
-        return gather(setup.rows[split], most_rows, output.kind != "regression")
+        return gather(setup.rows[split], most_rows, output.kind != "regression", problem.min_group)
 
     validation = cache(partial(rows, "val")) if "val" in setup.rows else None
-    return pipeline.prepare(
-        setup.compiled.problem, output.width, rows("train"), validation, smoothing=smoothing
-    )
+    return pipeline.prepare(problem, output.width, rows("train"), validation, smoothing=smoothing)
 
 
 def _score_column(setup: Setup) -> ScoreColumn:
