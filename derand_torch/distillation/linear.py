@@ -18,6 +18,7 @@ from derand_torch.kernels.heads import CellProbabilities, LinearLogits
 from derand_torch.kernels.inputs import chunks
 from derand_torch.kernels.linear_bank import LinearBank
 from derand_torch.kernels.projection import Directions, Grid
+from derand_torch.rates.cells import add_up
 from derand_torch.solvers.ensemble import Ensemble
 
 _RIDGE = 20.0  # in rows, so that a rare category gets little weight
@@ -134,8 +135,8 @@ class _Corrector:
         covariance = weighted.T @ x
         ranges = (x.amax(0) - x.amin(0)).minimum(4 * x.std(0, correction=0) + 1)
         covariance += torch.diag(_RIDGE / len(x) * (ranges / 4).square() + 1e-12)
-        cells, cell = self.task.steering.cell[rows].unique(return_inverse=True)
-        return covariance, x.new_zeros(len(cells), x.shape[1]).index_add_(0, cell, weighted)
+        held, cells = self.task.steering.cells[rows].unique(return_inverse=True)
+        return covariance, add_up(weighted, cells, len(held))
 
 
 def _coefficients(directions: Directions, grid: Grid) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derand_torch.rates.cells import ROWS
+from derand_torch.rates.cells import ROWS, add_up
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.cuts import Cuts
@@ -40,7 +40,7 @@ class Steering:
 
     def __init__(self, compiled: CompiledProblem, labels: Labels) -> None:
         self.compiled = compiled
-        self.cell = compiled.cells(labels)
+        self.cells = compiled.cells(labels)
         self.weight = torch.ones(len(labels), dtype=torch.float64) if labels.weight is None else labels.weight
         self._row_counts = compiled.row_counts(labels)[:, ROWS]
 
@@ -52,7 +52,7 @@ class Steering:
 
     def best_cut(self, scores: Tensor, constrained: bool = True) -> float:
         """By the violation, then the loss. It lies midway between two of the scores, or beyond all."""
-        cuts = Cuts(scores, self.cell, len(self._row_counts), self.weight)
+        cuts = Cuts(scores, self.cells, len(self._row_counts), self.weight)
         edges = torch.cat([scores.new_zeros(1), cuts.edges])  # those skip some scores, and `steer` aims at 0
         terms = self._terms(torch.cat([self._accepted(scores)[None], cuts.accepted]))
         violations = self.compiled.violation(terms).clamp(min=0) * constrained
@@ -79,7 +79,7 @@ class Steering:
         return min(tried, key=lambda pair: pair[0])[1]
 
     def _accepted(self, margins: Tensor) -> Tensor:
-        return self.cell.bincount(self.weight * (margins > 0), len(self._row_counts))
+        return add_up(self.weight * (margins > 0), self.cells, len(self._row_counts))
 
     def _terms(self, accepted: Tensor) -> Tensor:
         return self.compiled.terms(torch.stack([accepted, self._row_counts.expand_as(accepted)], dim=-1))
@@ -99,7 +99,7 @@ class Steering:
         metric = weighted.T @ moves / mass
         metric += torch.diag(_RIDGE * metric.diag() + 1e-9)
         directions = torch.linalg.inv(torch.linalg.cholesky(metric)).T
-        by_cell = moves.new_zeros(len(self._row_counts), len(metric)).index_add_(0, self.cell[near], weighted)
+        by_cell = add_up(weighted, self.cells[near], len(self._row_counts))
         return directions, (by_cell @ directions).T, (mass / self.weight.sum()).item()
 
     def _step(self, terms: Tensor, floored: Tensor, lifts: Tensor, radius: float, density: float) -> Tensor:

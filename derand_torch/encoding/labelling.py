@@ -23,6 +23,7 @@ from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.target import Target, unlabelled
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.guarantees.caveats import Training, blank_group, small_groups
+from derand_torch.rates.cells import MOST_CROSSED
 from derand_torch.rates.groups import groups_of
 from derand_torch.rates.labels import HAS_LABEL, Labels, check_weights
 from derand_torch.rates.problem import Problem, columns_of, named_columns
@@ -68,7 +69,8 @@ def for_training(
     """From Python's arguments: a schema without features, the problem in its names, and the labels."""
     require_labels(y)
     blank = Schema(Target.of(classes, str(y.name)), [])
-    sources = sources_given(blank, problem, groups, also=[GROUP])
+    # The intersection of many columns would make nearly every row a group of its own.
+    sources = sources_given(blank, problem, groups, also=[GROUP] if len(groups) <= MOST_CROSSED else [])
     schema, labels = labelled(blank, problem, len(y), y, sources)
     problem = in_names_of(schema, problem)
     caveats = [

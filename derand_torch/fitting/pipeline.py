@@ -129,7 +129,8 @@ def _smoothed(data: FitData) -> FitData:
     compiled = data.require_compiled("Smoothing")
     cells = Cells(compiled, data.rows)
     smallest = cell_sizes(compiled, cells.labels).min()
-    if data.rows.is_sample or not len(compiled.limits) or cells.groups == 1 or smallest >= TRUSTED_ROWS:
+    has_small_groups = cells.groups > 1 and not cells.overlap and smallest < TRUSTED_ROWS
+    if data.rows.is_sample or not len(compiled.limits) or not has_small_groups:
         return data
     model = ScorerRecipe().fit(cells)
     probabilities = model.scorer.joined(*model.out_of_fold(cells))

@@ -42,7 +42,7 @@ def search_thresholds(
         if not len(rows):  # with nothing to go by, a side takes the cuts of all rows and counts none
             return Cuts(scores, cell, compiled.cells.count, torch.zeros_like(scores))
         own_weight = None if weight is None else weight[rows]
-        return Cuts(scores.take(rows), cell.take(rows), compiled.cells.count, own_weight)
+        return Cuts(scores.take(rows), cell[rows], compiled.cells.count, own_weight)
 
     cuts = [cuts_of((side == each).nonzero()[:, 0]) for each in range(sides)]
 

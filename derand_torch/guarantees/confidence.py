@@ -127,9 +127,8 @@ def _block_tables(members: Members, weights: Tensor | None, compiled: CompiledPr
     tables = torch.zeros(models, blocks * cells, compiled.events + 1, dtype=torch.float64)
     for inputs, labels in rows:
         anywhere = torch.randint(blocks, (len(labels),), generator=random).to(labels.y.device)
-        bins = (anywhere if labels.key is None else mix(labels.key.long()) % blocks) * cells + compiled.cells(
-            labels
-        )
+        block = anywhere if labels.key is None else mix(labels.key.long()) % blocks
+        bins = block[:, None] * cells + compiled.cells(labels)
         for some in inputs.blocks(max(1024, _EVENTS // (models * compiled.events))):
             batch = members.project(inputs[some])
             if weights is None:

@@ -12,6 +12,7 @@ from derand_torch.guarantees.means import FScore, Loss, Mean, Moments, Share, me
 from derand_torch.guarantees.units import cells_counted, unit_counts
 from derand_torch.rates.basic import Case
 from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.counting import columns_in
 from derand_torch.rates.expressions import Basic, Constraint, restricted
 from derand_torch.rates.labels import HAS_LABEL, Labels
 from derand_torch.rates.linear_forms import LinearForms
@@ -114,6 +115,10 @@ class Measured:
         return bounds
 
     def _overlap(self, first: int, second: int) -> bool:
+        """Whether some unit may count in both rates. Cells of two partitions can always share a row."""
+        compiled = self.compiled
+        if len({compiled.cells.home(columns_in(compiled.rates[index])) for index in (first, second)}) > 1:
+            return True
         starts = self._support.indptr
         own = (self._support.indices[starts[index] : starts[index + 1]] for index in (first, second))
         return bool(np.isin(*own).any())

@@ -66,7 +66,7 @@ def cells_counted(compiled: CompiledProblem) -> sparse.csc_array:
 
 
 def _blocks(compiled: CompiledProblem, labels: Labels) -> list[slice]:
-    size = max(1, _NUMBERS // (compiled.events + 1))
+    size = max(1, _NUMBERS // ((compiled.events + 1) * len(compiled.cells.partitions)))
     return [slice(start, start + size) for start in range(0, len(labels), size)]
 
 
@@ -77,10 +77,10 @@ def _matrix(compiled: CompiledProblem) -> sparse.csr_array:
 
 def _tables(compiled: CompiledProblem, labels: Labels, events: np.ndarray) -> sparse.csr_array:
     """Each row's own flat table."""
-    cell = compiled.cells(labels).cpu().numpy()
+    cells = compiled.cells(labels).cpu().numpy()
+    rows, partitions = cells.shape
     width = compiled.events + 1
-    columns = (cell[:, None] * width + np.arange(width)).ravel()
-    return sparse.csr_array(
-        (np.c_[events, np.ones(len(cell))].ravel(), columns, np.arange(len(cell) + 1) * width),
-        (len(cell), compiled.matrix.shape[1]),
-    )
+    columns = (cells[..., None] * width + np.arange(width)).ravel()
+    counts = np.tile(np.c_[events, np.ones(rows)], partitions).ravel()
+    starts = np.arange(rows + 1) * partitions * width
+    return sparse.csr_array((counts, columns, starts), (rows, compiled.matrix.shape[1]))

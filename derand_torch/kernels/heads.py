@@ -107,12 +107,32 @@ class CellProbabilities(SavedModule, tag="cell_chances"):
         logits = self.forest(x)
         of_label = exact_softmax(logits[:, :classes]) if self.label is None else self.label(x)
         of_group = logits[:, -classes * self.groups :].unflatten(1, (classes, self.groups))
-        return of_label, exact_softmax(of_group)
+        return of_label, self._from_logits(of_group)
 
     def joined(self, of_label: Tensor, of_group: Tensor) -> Tensor:
         shifted = (of_label * self.odds * 2**40).round()
         of_label = shifted / shifted.sum(1, keepdim=True)
-        return (of_label[..., None] * of_group * WHOLE).round().float().flatten(1).contiguous()
+        return (of_label[..., None] * of_group).mul_(WHOLE).round_().float().flatten(1).contiguous()
+
+    def _from_logits(self, of_group: Tensor) -> Tensor:
+        return exact_softmax(of_group)
+
+
+class OverlappingProbabilities(CellProbabilities, tag="overlapping_probabilities"):
+    """For several partitions of the rows, with so many groups each. They have equal shares of the whole."""
+
+    format_version = 3
+    sizes: list[int]
+
+    def __init__(self, forest: Forest, label: LabelModel | None, odds: Tensor, sizes: list[int]) -> None:
+        SavedModule.__init__(self, forest=forest, label=label, odds=odds, sizes=sizes)
+        self.groups = sum(sizes)
+
+    def _from_logits(self, of_group: Tensor) -> Tensor:
+        # With the rows innermost, a softmax over so few groups is several times quicker.
+        by_partition = of_group.permute(2, 1, 0).contiguous().split(self.sizes)
+        shares = [exact_softmax(own.permute(2, 1, 0)) / len(self.sizes) for own in by_partition]
+        return torch.cat(shares, -1)
 
 
 class Heads(Bank, tag="heads"):

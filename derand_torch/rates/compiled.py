@@ -10,6 +10,7 @@ Any other form with such a ratio is *curved*, as is a class mean, and solvers ta
 """
 
 import warnings
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -21,9 +22,9 @@ from torch.nn.functional import pad
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.output import Output
 from derand_torch.rates import ratios
-from derand_torch.rates.cells import ROWS, column, tally
+from derand_torch.rates.cells import ROWS, column, partitions_for, tally
 from derand_torch.rates.class_means import MEANS, ClassMean
-from derand_torch.rates.counting import cells_of, count_events, count_matrix, edges_of, events_of
+from derand_torch.rates.counting import cells_of, columns_in, count_events, count_matrix, edges_of, events_of
 from derand_torch.rates.expressions import Basic, spell
 from derand_torch.rates.groups import groups_of, require_enough
 from derand_torch.rates.inequalities import Inequalities, inequalities
@@ -93,7 +94,7 @@ class CompiledProblem:
         groups = {name: list(each.compared) for name, each in self.groups.items()}
         self._adopt(inequalities(problem, groups, classes))
         self.absent = torch.zeros(len(self.rates), dtype=torch.bool)
-        self._set_counting()
+        self._set_counting(partitions_for(map(columns_in, self.rates)))
 
     @staticmethod
     def of(problem: Problem, width: int, labels: Labels) -> "CompiledProblem":
@@ -138,12 +139,12 @@ class CompiledProblem:
         other = copy(self)
         other._adopt(linear)
         other.absent = absent
-        other._set_counting()
+        other._set_counting(self.cells.partitions)
         return other
 
-    def _set_counting(self) -> None:
+    def _set_counting(self, partitions: Sequence[Sequence[str]]) -> None:
         levels = self.problem.levels
-        self.cells = cells_of(self.rates, self.output.classes, levels)
+        self.cells = cells_of(self.rates, self.output.classes, levels, partitions)
         self.matrix = count_matrix(self.rates, self.cells, self.output, self.edges, levels)
         self._transposed = self.matrix.t().coalesce()
 
@@ -181,21 +182,21 @@ class CompiledProblem:
     def terms(self, table: Tensor, whole: Tensor | None = None) -> Tensor:
         """With `whole`, the share that the rows in `table` add to the terms of that larger table."""
         above, below, scale = self.counts(table)
-        rows = table[..., ROWS].sum(-1, keepdim=True).cpu()
+        rows = self.cells.rows_in(table)[..., None].cpu()
         if whole is not None:
             scale = self.counts(whole).perfect
         scale = scale.masked_fill(self.absent, 1.0)
         return torch.cat(
-            [above / scale, below / scale, rows / (rows if whole is None else whole[:, ROWS].sum())], -1
+            [above / scale, below / scale, rows / (rows if whole is None else self.cells.rows_in(whole))], -1
         )
 
     def costs(self, weights: Tensor, row_counts: Tensor) -> Tensor:
-        """What one row adds to `weights` · terms, times the number of rows: `[cells, events + 1]`."""
+        """What one row adds to `weights` · terms, times the rows, in each of its cells: `[cells, E + 1]`."""
         scale = self.counts(row_counts).perfect.masked_fill(self.absent, 1.0)
         per_count = pad((weights[:-1].view(2, -1) / scale).flatten(), (0, len(scale)))
         costs = torch.sparse.mm(self._transposed, per_count[:, None]).view_as(row_counts)
-        costs *= row_counts[:, ROWS].sum()
-        costs[:, ROWS] += weights[-1]
+        costs *= self.cells.rows_in(row_counts)
+        costs[:, ROWS] += weights[-1] / len(self.cells.partitions)
         return costs
 
     @property

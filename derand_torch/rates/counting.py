@@ -15,15 +15,23 @@ from derand_torch.rates.levels import Levels, code_of
 from derand_torch.rates.problem import Problem, rates_of
 
 
-def cells_of(rates: Sequence[Basic], classes: int, levels: Levels) -> Cells:
-    """The coarsest cells that tell apart the rows that `rates` do."""
+def columns_in(rate: Basic) -> list[str]:
+    return [name for name, _ in rate.where] + ([] if rate.reference is None else [rate.reference])
+
+
+def cells_of(
+    rates: Sequence[Basic], classes: int, levels: Levels, partitions: Sequence[Sequence[str]]
+) -> Cells:
+    """The coarsest cells that tell apart the rows that `rates` do. A column in no partition joins all."""
     named: dict[str, set[int]] = {}
     for rate in rates:
         if rate.reference is not None:
             named.setdefault(rate.reference, set()).update(range(classes))
         for name, value in rate.where:
             named.setdefault(name, set()).add(code_of(levels, name, value))
-    return Cells(classes, {name: sorted(codes) for name, codes in named.items()})
+    further = set(named).difference(*partitions)
+    columns = [[name for name in named if name in own or name in further] for own in partitions]
+    return Cells(classes, {name: sorted(codes) for name, codes in named.items()}, columns)
 
 
 def count_matrix(
@@ -34,15 +42,18 @@ def count_matrix(
     indices = []
     values = []
     for number, rate in enumerate(rates):
-        inside = torch.ones(cells.count, dtype=torch.bool)
+        home, values_of = cells.values_in(cells.home(columns_in(rate)))
+        inside = torch.ones(len(home), dtype=torch.bool)
         for name, value in rate.where:
-            inside &= cells.values[name] == code_of(levels, name, value)
-        chosen = inside.nonzero()[:, 0]
+            inside &= values_of[name] == code_of(levels, name, value)
+        chosen = home[inside]
         if rate.definition.regression:
             above, below = rate.definition.count(RegressionCase(edges), *rate.arguments)
             weights = torch.stack([above, below, below])[:, None].expand(-1, len(chosen), -1)
         else:
-            weights = _class_weights(rate, cells, chosen, output, levels)
+            y = cells.y[chosen]
+            reference = y if rate.reference is None else values_of[rate.reference][inside]
+            weights = _class_weights(rate, y[:, None], reference[:, None], output, levels)
         part, cell, event = weights.nonzero(as_tuple=True)
         indices.append(torch.stack([part * len(rates) + number, chosen[cell] * columns + event]))
         values.append(weights[part, cell, event])
@@ -51,8 +62,8 @@ def count_matrix(
     return matrix.coalesce()
 
 
-def _class_weights(rate: Basic, cells: Cells, chosen: Tensor, output: Output, levels: Levels) -> Tensor:
-    """What each event, and then each row, adds to the rate's three counts: `[3, chosen, events + 1]`."""
+def _class_weights(rate: Basic, y: Tensor, reference: Tensor, output: Output, levels: Levels) -> Tensor:
+    """What each event, and then each row, adds to the rate's three counts: `[3, cells, events + 1]`."""
     classes = output.classes
     heads = output.width if output.kind == "binary" else 1
     if rate.definition.per_class and rate.label is None and classes > 2:
@@ -62,16 +73,14 @@ def _class_weights(rate: Basic, cells: Cells, chosen: Tensor, output: Output, le
         raise DerandError(f"In {rate}, the label must be from 0 to {classes - 1}.")
     if rate.head not in range(heads) and (heads > 1 or rate.head is not None):
         raise DerandError(f"The model has {heads} head(s), so {rate} needs a head= from 0 to {heads - 1}.")
-    y = cells.y[chosen, None]
-    reference = y if rate.reference is None else cells.values[rate.reference][chosen, None]
     case = Case(y, torch.arange(classes)[None], label, reference)
     above, below = (
-        torch.as_tensor(part).double().expand(len(chosen), classes)
+        torch.as_tensor(part).double().expand(len(y), classes)
         for part in rate.definition.count(case, *rate.arguments)
     )
     by_decision = torch.stack([above, below, below.gather(1, y).expand_as(below)])
     # Counted against class 0, whose own count is what the other events leave of the rows.
-    weights = torch.zeros(3, len(chosen), output.width + 1, dtype=torch.float64)
+    weights = torch.zeros(3, len(y), output.width + 1, dtype=torch.float64)
     first = 1 if output.kind == "multiclass" else rate.head or 0
     weights[..., first : first + classes - 1] = by_decision[..., 1:] - by_decision[..., :1]
     weights[..., -1] = by_decision[..., 0]

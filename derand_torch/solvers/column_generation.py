@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
-from derand_torch.rates.cells import ROWS
+from derand_torch.rates.cells import ROWS, of_rows
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import CONSTANT, Snapshots, Solver, constants, measure
@@ -52,7 +52,7 @@ class ColumnGeneration(Solver):
         self._descends_plain_loss = self._needs_only_a_cut and self._is_one_sided()
         # About the multiplier at which a constraint on the smallest class doubles that class's weight.
         rows = self.row_counts[:, ROWS]
-        self._least_weights = rows[rows > 0].min() / rows.sum()
+        self._least_weights = rows[rows > 0].min() / compiled.cells.rows_in(self.row_counts)
         self._set_costs()
 
     def interval(self, steps: float, steps_per_epoch: float) -> float:
@@ -68,7 +68,9 @@ class ColumnGeneration(Solver):
         if self._descends_plain_loss:
             return surrogates.plain(output, scores, labels) if own_loss is None else own_loss
         table = self._costs if own_loss is None else self._limit_costs
-        costs = surrogates.weighted(table.index_select(0, self.compiled.cells(labels)), labels)
+        costs = surrogates.weighted(of_rows(table, self.compiled.cells(labels)), labels)
+        if output.kind == "multiclass":  # each cell's largest cost is zero, but not that of their sum
+            costs = costs - costs.amax(1, keepdim=True)
         if output.kind == "regression":
             surrogate = surrogates.soft_bins(scores, labels.y, costs, self.edges)
         elif output.classes > 2 and len(self.compiled.limits) and not self._weighs_classes:
@@ -196,7 +198,7 @@ class ColumnGeneration(Solver):
         rows = self.row_counts[:, ROWS]
         if self.compiled.output.kind == "multiclass":
             costs = costs - costs.amax(1, keepdim=True)
-        return costs, (costs.abs().sum(1) @ rows / rows.sum()).item()
+        return costs, (costs.abs().sum(1) @ rows / self.compiled.cells.rows_in(self.row_counts)).item()
 
 
 def _weighs_classes(compiled: CompiledProblem, row_counts: Tensor) -> bool:

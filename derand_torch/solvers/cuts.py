@@ -14,18 +14,19 @@ class Cuts:
     """`edges[k]` is a threshold, and `accepted[k, cell]` counts the rows that score above it."""
 
     def __init__(
-        self, scores: Tensor, cell: Tensor, cells: int, weight: Tensor | None, most: int = _MOST_CUTS
+        self, scores: Tensor, cells: Tensor, count: int, weight: Tensor | None, most: int = _MOST_CUTS
     ) -> None:
-        most = max(8, min(most, _MOST_COUNTS // cells))
+        most = max(8, min(most, _MOST_COUNTS // count))
         scores = scores.double().contiguous()
         marks = torch.cat(
             [scores[:: -(-len(scores) // most)], *(end[None] for end in scores.aminmax())]
         ).unique()
         edges = torch.cat([marks[:1] - 1, (marks[1:] + marks[:-1]) / 2, marks[-1:] + 1])
-        between = torch.bincount(
-            torch.bucketize(scores, edges) * cells + cell, weight, (len(edges) + 1) * cells
-        )
-        between = between.view(-1, cells).double()
+        band = torch.bucketize(scores, edges) * count
+        weight = torch.ones_like(scores) if weight is None else weight
+        between = scores.new_zeros(len(edges) + 1, count)
+        for own in cells.T:
+            between.view(-1).scatter_add_(0, band + own, weight)
         self.edges = edges.cpu()
         self.accepted = (between.sum(0) - between.cumsum(0))[:-1].cpu()
 

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from derand_torch.errors import DerandError
 from derand_torch.rates import surrogates
-from derand_torch.rates.cells import ROWS
+from derand_torch.rates.cells import ROWS, of_rows
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Snapshots, Solver
@@ -76,19 +76,19 @@ class ProxyLagrangian(Solver):
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
         output = self.compiled.output
-        cell = self.compiled.cells(labels)
+        cells = self.compiled.cells(labels)
         if scores.requires_grad and not self.is_held_out:
             self._seen += self.compiled.table(output.decide(scores.detach()[:, None]), labels)[0]
         prices = self.prices(first=0 if own_loss is None else 1)
 
-        def of_rows(of_cells: Tensor) -> Tensor:
-            return surrogates.weighted(of_cells.index_select(0, cell), labels)
+        def weighted(of_cells: Tensor) -> Tensor:
+            return surrogates.weighted(of_rows(of_cells, cells), labels)
 
         if output.kind == "regression":
-            surrogate = surrogates.soft_bins(scores, labels.y, of_rows(prices.sum(0)), self.edges)
+            surrogate = surrogates.soft_bins(scores, labels.y, weighted(prices.sum(0)), self.edges)
         else:
-            costs = of_rows(prices.clamp(min=0).sum(0))
-            gains = of_rows(-prices.clamp(max=0).sum(0))
+            costs = weighted(prices.clamp(min=0).sum(0))
+            gains = weighted(-prices.clamp(max=0).sum(0))
             surrogate = surrogates.hinge(output, scores, costs, gains)
         return surrogate if own_loss is None else surrogate + self.multipliers[0].float() * own_loss
 
@@ -106,7 +106,7 @@ class ProxyLagrangian(Solver):
 
     def respond(self, table: Tensor) -> None:
         """Move the multipliers, given the model's counts `[..., cells, events + 1]`."""
-        rows = table[..., ROWS].sum(-1, keepdim=True).clamp(min=1e-300)
+        rows = self.compiled.cells.rows_in(table)[..., None].clamp(min=1e-300)
         violations = table.flatten(-2) @ self._costs[1:].flatten(1).T / rows
         self._set(self._ascended(violations))
 

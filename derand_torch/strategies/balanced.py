@@ -58,7 +58,7 @@ def _terms_by_cluster(
             batch = members.project(inputs[block], None, clusters)
             part = labels[block]
             events = events_of(compiled.output, compiled.edges, members(batch), part.y)
-            bins = clusters(batch) * cells + compiled.cells(part)
+            bins = clusters(batch)[:, None] * cells + compiled.cells(part)
             table += tally(events, bins, clusters.count * cells, part.weight).cpu()
     table = table.view(len(members), clusters.count, cells, -1)
     whole = compiled.row_counts(rows.labels)

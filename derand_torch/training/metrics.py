@@ -14,7 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.devices import exact_device
 from derand_torch.kernels.output import Output
-from derand_torch.rates.cells import column
+from derand_torch.rates.cells import add_up, column
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.counting import edges_of, events_of
 from derand_torch.rates.groups import groups_of, numbered_groups
@@ -23,6 +23,7 @@ from derand_torch.rates.problem import Problem, columns_of, output_of
 
 _NEAR_AN_END = 0.02
 _MISSING_ROWS = 5  # that a normal curve would put beyond 0 and 1; none are there by a chance below 1%
+_MOST_KINDS = 5_000  # of row. With many overlapping columns few rows are alike, and merging only costs time
 
 
 class _Counts(Metric):
@@ -67,6 +68,9 @@ class _Counts(Metric):
         )
         if self.lines and self.lines[0].shape[1] != lines.shape[1]:
             raise DerandError("The number of scores a row has changed. Call reset() between models.")
+        if self.lines and len(self.lines[0]) > _MOST_KINDS:
+            self.lines = [*self.lines, lines]
+            return
         lines = torch.cat([*(earlier.to(lines) for earlier in self.lines), lines])
         distinct, kind = lines[:, : len(kinds)].unique(dim=0, return_inverse=True)
         counts = lines[:, len(kinds) :]
@@ -89,8 +93,7 @@ class _Counts(Metric):
         y, *values = kinds.long().unbind(1)
         labels = Labels(y, dict(zip(self._columns, values, strict=True)) | {TIMES: rows[:, 0].long()})
         compiled = self._compiled_for(labels, counts.shape[1] - 1 - len(self._edges))
-        table = counts.new_zeros(compiled.cells.count, counts.shape[1])
-        return compiled.figures(compiled.terms(table.index_add_(0, compiled.cells(labels), counts)))
+        return compiled.figures(compiled.terms(add_up(counts, compiled.cells(labels), compiled.cells.count)))
 
     def _compiled_for(self, labels: Labels, width: int) -> CompiledProblem:
         """Built again only when the groups change."""

@@ -53,7 +53,7 @@ def train_grid(setup: Setup) -> list[Training]:
     lrs, step_sizes = torch.tensor(pairs, dtype=torch.float64).T
     x, labels = setup.dataset.splits["train"].x, setup.rows["train"].labels
     layer = WhitenedLinear(x, compiled.output.width, shared=True)
-    blocks = list(_blocks((x - layer.mean) @ layer.whitening, labels.y, compiled.cells(labels)))
+    blocks = list(_blocks((x - layer.mean) @ layer.whitening, labels.y, compiled.cells(labels)[:, 0]))
     solver = SOLVERS[config["solver"]["name"]](compiled, labels, step_sizes[:, None, None])
     slopes_of = _soft_bins if compiled.output.kind == "regression" else _hinges
     penalty = layer.whitening @ layer.whitening.T / len(x)

@@ -21,3 +21,9 @@ def test_a_model_reads_its_cells_as_it_did(name, tmp_path):
 
     dr.save(model, tmp_path / "again")
     assert json.loads((tmp_path / "again" / "model.json").read_text())["format_version"] == 3
+
+
+def test_a_model_of_overlapping_columns_decides_as_it_did():
+    rows = pd.read_csv(FOLDER / "overlapping.csv")
+    decided = rows.pop("decision")
+    assert dr.load(FOLDER / "models" / "overlapping").predict(rows).tolist() == decided.tolist()

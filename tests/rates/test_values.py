@@ -166,7 +166,7 @@ def test_costs_are_the_derivative_of_the_terms():
     weights = torch.linspace(-1, 1, 2 * len(compiled.rates) + 1, dtype=torch.float64)
     flips = torch.as_tensor(D)[:, None] ^ torch.eye(ROWS, 20, dtype=torch.long)
     before, after = (compiled.terms(compiled.table(d, LABELS)) for d in (torch.as_tensor(D)[:, None], flips))
-    costs = compiled.costs(weights, compiled.row_counts(LABELS))[compiled.cells(LABELS)[:20], 0]
+    costs = compiled.costs(weights, compiled.row_counts(LABELS))[compiled.cells(LABELS)[:20, 0], 0]
     assert torch.allclose((after - before) @ weights * ROWS, costs * torch.as_tensor(1 - 2 * D[:20]))
 
 

@@ -89,23 +89,29 @@ class Ranks:
 
 @stage("Boosting")
 def boost(
-    table: Table, y: np.ndarray, classes: int, fold: np.ndarray, most_trees: int
+    table: Table, y: np.ndarray, classes: int, fold: np.ndarray, most_trees: int, folds: int = FOLDS
 ) -> list[list[list[Node]]]:
-    """For each fold and class, the trees that did not see the fold. Their sum over folds is the logit."""
+    """For each of the first `folds` and each class, the trees that did not see it. All sum to the logit."""
     counts = np.ones(len(y), bool) if table.weight is None else table.weight > 0
     models = []
-    for each in range(FOLDS):
+    for each in range(folds):
         held_out = counts & (fold == each) & (counts.sum() >= _FEWEST_TO_HOLD_OUT)
         held_out &= np.isin(y, y[counts & ~held_out])  # every model must learn every class
-        models.append(_boost_once(table, y, classes, counts & ~held_out, held_out, most_trees))
+        models.append(_boost_once(table, y, classes, counts & ~held_out, held_out, most_trees, 1 / folds))
     return models
 
 
 def _boost_once(
-    table: Table, y: np.ndarray, classes: int, rows: np.ndarray, held_out: np.ndarray, most_trees: int
+    table: Table,
+    y: np.ndarray,
+    classes: int,
+    rows: np.ndarray,
+    held_out: np.ndarray,
+    most_trees: int,
+    share: float,
 ) -> list[list[Node]]:
     present = np.unique(y[rows])
-    outputs: list[list[Node]] = [[0.0 if label in present else NEVER / FOLDS] for label in range(classes)]
+    outputs: list[list[Node]] = [[0.0 if label in present else NEVER * share] for label in range(classes)]
     if len(present) < 2:
         return outputs
     scored = present[1:] if len(present) == 2 else present  # of two classes, the first keeps the logit 0
@@ -116,7 +122,7 @@ def _boost_once(
         rounds = int(np.argmax(model.validation_score_))
     else:
         model = _fit(ranks.of(table, rows), y[rows], min(rounds, _ROUNDS_UNWATCHED))
-    for label, trees in zip(scored, histogram_trees(model, ranks.translate, rounds, 1 / FOLDS), strict=True):
+    for label, trees in zip(scored, histogram_trees(model, ranks.translate, rounds, share), strict=True):
         outputs[label] = trees
     return outputs
 

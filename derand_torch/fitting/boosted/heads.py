@@ -90,7 +90,8 @@ def search_heads(scored: Scored, data: FitData, *, smoothing: bool) -> Found:
     is_estimated = smoothing and has_trees and cell_sizes(compiled, cells.labels).min() < _MANY_ROWS
 
     if not len(compiled.goal):
-        respond = _Responder(compiled, scored.out_of_fold() if is_estimated else scored.rows, cells.examples)
+        rows = scored.out_of_fold() if is_estimated else scored.rows
+        respond = _Responder(compiled, rows, cells.places(compiled, cells.examples))
         responses, weights = class_mean_responses(compiled, respond.row_counts, respond)
         pool, multipliers = _pool(compiled, scored, responses)
         return Found(replace(pool, weights=pad(weights, (1, 0))), data, multipliers)
@@ -115,7 +116,7 @@ def _copies(compiled: CompiledProblem, scored: Scored) -> list[Rows]:
     """Those that `estimate` describes."""
     cells = scored.cells
     unseen = scored.out_of_fold()
-    if cells.groups > 1:
+    if cells.groups > 1 and not cells.overlap:
         unseen = smoothed(unseen, compiled, probabilities_of(unseen), compiled.cells(cells.examples))
     # A user's probabilities may be far from true, and ours are not those within a group.
     goal = compiled.goal.index[compiled.goal.index >= 0] % len(compiled.rates)
@@ -130,7 +131,7 @@ def _copies(compiled: CompiledProblem, scored: Scored) -> list[Rows]:
 def _search(
     compiled: CompiledProblem, scored: Scored, rows: Rows, examples: Labels, give: Tensor | None = None
 ) -> Responses:
-    respond = _Responder(compiled, rows, examples)
+    respond = _Responder(compiled, rows, scored.cells.places(compiled, examples))
     found = best_responses(compiled, respond.row_counts, respond, _PATIENCE, give)
     if compiled.output.width > 1 or not is_worth_every_cut(compiled, found.terms):
         return found
@@ -150,14 +151,14 @@ def _pool(compiled: CompiledProblem, scored: Scored, responses: Responses) -> tu
 
 
 class _Responder:
-    """Gives the best head for costs. `examples` has a row for each probability, in each copy of the rows."""
+    """Gives the best head for costs. `places` has the cell of each probability, in each copy of the rows."""
 
-    def __init__(self, compiled: CompiledProblem, rows: Rows, examples: Labels) -> None:
+    def __init__(self, compiled: CompiledProblem, rows: Rows, places: Tensor) -> None:
         self.compiled = compiled
         self.labels = rows.labels
         self.probabilities = probabilities_of(rows).double()
-        self.places = compiled.cells(examples).view(-1, self.probabilities.shape[1])
-        self.cell = compiled.cells(self.labels)
+        self.places = places
+        self.cells = compiled.cells(self.labels)
         self.row_counts = compiled.row_counts(self.labels)
 
     def __call__(self, costs: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,7 +170,7 @@ class _Responder:
         # The probabilities rank the rows; the threshold that is best for the counted costs is searched for.
         count = self.compiled.cells.count
         cuts = (
-            Cuts(scores, self.cell, count, self.labels.weight) for scores in weight @ self.probabilities.T
+            Cuts(scores, self.cells, count, self.labels.weight) for scores in weight @ self.probabilities.T
         )
         edges, accepted = zip(*map(Cuts.cheapest, cuts, costs.T), strict=True)
         head[:, -1] = -torch.stack(edges)

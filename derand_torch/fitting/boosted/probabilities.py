@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,9 +14,10 @@ from derand_torch.fitting.boosted.smoothing import row_weights
 from derand_torch.fitting.boosted.trees import Node, compile_forest, given, words_of
 from derand_torch.kernels.forest import Columns
 from derand_torch.kernels.hashing import fingerprint, mix
-from derand_torch.kernels.heads import CellProbabilities, LabelModel
+from derand_torch.kernels.heads import CellProbabilities, LabelModel, OverlappingProbabilities
 from derand_torch.kernels.inputs import chunks
 from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
 
 MAX_PROBABILITIES = 1_024  # a row has one for each label and group
@@ -27,6 +29,10 @@ _GROUP_TREES = 400  # likewise, over all labels and groups
 _MOST_GROUP_ROUNDS = 30
 _GROUP_VALUES = 2**24  # its few trees gain little from more, and scikit-learn copies them several times
 _FEWEST_GROUP_ROWS = 100_000
+_FEWEST_PARTITION_ROUNDS = 8  # where several partitions share the trees
+_PARTITION_ROWS = 30_000
+_ROWS_FOR_ONE_MODEL = 15_000  # of a partition. It sees so few of them that it flatters no rate
+_EVERY_FOLD = -1  # whose such a model's words are
 _ODDS_STEPS = 30
 
 
@@ -47,9 +53,10 @@ class FoldedScorer:
 
     def _of_fold(self, fold: int) -> CellProbabilities:
         forest = self.scorer.forest
-        own = self.folds == fold
+        own = (self.folds == fold) | (self.folds == _EVERY_FOLD)
+        values = forest.values * torch.where(self.folds == fold, FOLDS, 1)[:, None]
         words = [int(of_output.sum()) for of_output in own.split(forest.words)]
-        alone = forest.replace(masks=forest.masks[:, own], values=FOLDS * forest.values[own], words=words)
+        alone = forest.replace(masks=forest.masks[:, own], values=values[own], words=words)
         return self.scorer.replace(forest=alone)
 
 
@@ -73,44 +80,54 @@ class ScorerRecipe:
     def fit(self, cells: "Cells") -> FoldedScorer:
         """The odds are left at one."""
         table = Table.of(cells.x, self.columns(cells.x.shape[1]), cells.labels.weight)
-        by_fold = self._group_trees(table, cells)
+        outputs = _with_folds(self._group_trees(table, cells))
         if self.label is None:
             most = min(_LABEL_TREES, _MOST_LABEL_ROUNDS * _trees_a_round(cells.classes))
-            of_label = boost(table, cells.y.numpy(), cells.classes, cells.fold, most)
-            by_fold = [label + group for label, group in zip(of_label, by_fold, strict=True)]
-        outputs = [
-            [(fold, tree) for fold, trees in enumerate(output) for tree in trees]
-            for output in zip(*by_fold, strict=True)
-        ]
+            outputs = _with_folds(boost(table, cells.y.numpy(), cells.classes, cells.fold, most)) + outputs
         forest = compile_forest([[tree for _, tree in output] for output in outputs], table.columns)
         folds = [fold for output in outputs for fold, tree in output for _ in range(words_of(tree))]
         odds = torch.ones(cells.classes, dtype=torch.float64)
-        return FoldedScorer(CellProbabilities(forest, self.label, odds, cells.groups), torch.tensor(folds))
+        if cells.overlap:
+            scorer: CellProbabilities = OverlappingProbabilities(forest, self.label, odds, cells.sizes)
+        else:
+            scorer = CellProbabilities(forest, self.label, odds, cells.groups)
+        return FoldedScorer(scorer, torch.tensor(folds))
 
     def _group_trees(self, table: Table, cells: "Cells") -> list[list[list[Node]]]:
         """For each fold, label and group. The label is one more column, so a rare one learns from others."""
-        most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(cells.groups))
         count = max(_FEWEST_GROUP_ROWS, _GROUP_VALUES // len(table.columns))
+        folds = FOLDS
+        if cells.overlap and len(cells.y) >= _ROWS_FOR_ONE_MODEL:
+            count = min(_PARTITION_ROWS, len(cells.y) // 2)
+            folds = 1
         rows = np.sort(np.random.default_rng(0).permutation(len(cells.y))[:count])
         with_label = table[rows].with_codes(cells.y.numpy()[rows], cells.classes)
         column = len(table.columns)
+        by_partition = [
+            boost(
+                with_label, group.numpy()[rows], size, cells.fold[rows], _most_group_trees(cells, size), folds
+            )
+            for group, size in zip(cells.group.T, cells.sizes, strict=True)
+        ]
         return [
             [
                 [given(tree, column, label) for tree in trees]
                 for label in range(cells.classes)
-                for trees in by_group
+                for trees in chain.from_iterable(of_fold)
             ]
-            for by_group in boost(with_label, cells.group.numpy()[rows], cells.groups, cells.fold[rows], most)
+            for of_fold in zip(*by_partition, strict=True)
         ]
 
 
 class Cells:
     """Training rows on the CPU, each with its label and its group.
 
-    A group here is any combination of the values that the rates name, if some row has it.
+    A group here is any combination of the values that the rates name, if some row has it. Where the
+    groups `overlap`, a row is in one group of each of several partitions.
 
     Attributes:
         rows: The given ones in an `order` that depends on what they hold, and not on how they came.
+        group: Each row's in each partition, `[rows, partitions]`. `sizes` says how many each has.
         examples: A row's labels for each of the scorer's `[classes · groups]` probabilities.
         fold: Each row's. Every cell is dealt out evenly, unless rows that share a key must stay together.
     """
@@ -139,19 +156,33 @@ class Cells:
         self.x = self.rows.blocks[0].tensors()[0].cpu().float()
         self.y = self.labels.y.long()
         self.classes = compiled.output.classes
-        cell = compiled.cells(self.labels).numpy()
-        _, first, group = np.unique(cell // self.classes, return_index=True, return_inverse=True)
-        self.group = torch.from_numpy(group)
-        self.groups = len(first)
-        _check_size(len(self.y), self.classes, self.groups)
-        y = torch.arange(self.classes).repeat_interleave(self.groups)
-        self.examples = replace(self.labels[torch.from_numpy(first).repeat(self.classes)], y=y)
+        self._find_groups(compiled)
 
         key = self.labels.key
         place = (
             np.arange(len(self.y)) if key is None else mix(key.long()).unique(return_inverse=True)[1].numpy()
         )
         self.fold = place % FOLDS
+
+    def _find_groups(self, compiled: CompiledProblem) -> None:
+        kinds = (compiled.cells(self.labels) // self.classes).T.numpy()
+        found = [np.unique(own, return_index=True, return_inverse=True) for own in kinds]
+        _, firsts, groups = zip(*found, strict=True)
+        self.group = torch.from_numpy(np.stack(groups)).T
+        self.sizes = list(map(len, firsts))
+        self.groups = sum(self.sizes)
+        self.overlap = len(self.sizes) > 1
+        _check_size(len(self.y), self.classes, self.groups)
+        first = torch.from_numpy(np.concatenate(firsts)).repeat(self.classes)
+        self.examples = replace(
+            self.labels[first], y=torch.arange(self.classes).repeat_interleave(self.groups)
+        )
+
+    def places(self, compiled: CompiledProblem, examples: Labels) -> Tensor:
+        """The cell of each probability, `[copies, classes · groups]`, for copies of the `examples`."""
+        partition = torch.arange(len(self.sizes)).repeat_interleave(torch.tensor(self.sizes))
+        cells = compiled.cells(examples).reshape(-1, self.groups, len(self.sizes))
+        return cells[:, torch.arange(self.groups), partition].reshape(-1, self.classes * self.groups)
 
     def alike(self, values: Tensor) -> Tensor:
         """Each row's `values` as their mean over equal rows, which no model can tell apart."""
@@ -181,6 +212,22 @@ def _check_size(rows: int, classes: int, groups: int) -> None:
             f"and {groups:,} groups make {classes * groups:,}, and for {rows:,} rows the limit is {most:,}. "
             "Merge groups or classes, or train a linear model without smoothing."
         )
+
+
+def _with_folds(by_fold: list[list[list[Node]]]) -> list[list[tuple[int, Node]]]:
+    """For each output, its trees and the fold that each has not seen."""
+    folds = range(FOLDS) if len(by_fold) == FOLDS else [_EVERY_FOLD]
+    return [
+        [(fold, tree) for fold, trees in zip(folds, output, strict=True) for tree in trees]
+        for output in zip(*by_fold, strict=True)
+    ]
+
+
+def _most_group_trees(cells: Cells, groups: int) -> int:
+    """For a partition with so many `groups`. It has its share of the trees, but enough to learn something."""
+    most = min(_GROUP_TREES // cells.classes, _MOST_GROUP_ROUNDS * _trees_a_round(groups))
+    share = _GROUP_TREES // cells.classes * groups // cells.groups
+    return min(most, max(share, _FEWEST_PARTITION_ROUNDS))
 
 
 def _trees_a_round(classes: int) -> int:

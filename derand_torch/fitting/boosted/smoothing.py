@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from derand_torch.rates.cells import add_up
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.rows import Rows
@@ -30,9 +31,9 @@ def cell_sizes(compiled: CompiledProblem, labels: Labels) -> Tensor:
     """Each cell's rows, where unequal weights count as fewer (Kish). An empty cell has no noise: infinity."""
     labels = labels.map(Tensor.cpu)
     weight = row_weights(labels)
-    cell = compiled.cells(labels)
-    total = cell.bincount(weight, compiled.cells.count)
-    return torch.where(total > 0, total.square() / cell.bincount(weight.square(), len(total)), torch.inf)
+    cells = compiled.cells(labels)
+    total, of_squares = (add_up(each, cells, compiled.cells.count) for each in (weight, weight.square()))
+    return torch.where(total > 0, total.square() / of_squares, torch.inf)
 
 
 def rate_sizes(compiled: CompiledProblem, labels: Labels) -> Tensor:
@@ -57,12 +58,12 @@ def smoothed(
     given_up = torch.where(sizes < below, TRUSTED_ROWS / (sizes + TRUSTED_ROWS), 0.0)
     counts = (given_up * min(_STAND_INS, _ALL_STAND_INS / given_up.sum())).ceil()
     weight = row_weights(labels)
-    cell = compiled.cells(labels)
+    (cell,) = compiled.cells(labels).T
     by_label = probabilities.cpu().unflatten(1, (compiled.output.classes, -1))
 
     sources = []
     parts = [replace(labels, weight=weight * (1 - given_up[cell]))]
-    for label, own_places in enumerate(places.view(by_label.shape[1:])):
+    for label, own_places in enumerate(places.reshape(by_label.shape[1:])):
         # In the order of the label's probability, evenly spaced rows have the right mix of decisions.
         alike = (labels.y == label).nonzero()[:, 0]
         alike = alike[by_label[alike, label].sum(1).argsort(stable=True)]

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
+from derand_torch.fitting.boosted.smoothing import row_weights
 from derand_torch.fitting.history import History
 from derand_torch.fitting.networks import distributed
 from derand_torch.fitting.networks.network import Network
 from derand_torch.fitting.networks.snapshots import Candidates
 from derand_torch.fitting.sampling import MAX_ROWS
 from derand_torch.rates import surrogates
-from derand_torch.rates.cells import ROWS
+from derand_torch.rates.cells import ROWS, add_up
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import Snapshots, by_constraint
 from derand_torch.solvers.column_generation import ColumnGeneration
@@ -69,16 +70,24 @@ class Descent:
         self._importance = None
         if served is None:
             return
-        wanted = self.solver.row_counts[:, ROWS].to(self.solver.device)
-        found = torch.zeros_like(wanted)
+        device = self.solver.device
+        nothing = self.solver.labels[:0]
+        seen = [(self.compiled.cells(nothing), row_weights(nothing))]
         rows = 0
         for _, labels in served:
-            found += self.compiled.row_counts(labels)[:, ROWS].to(found.device)
+            seen.append((self.compiled.cells(labels), row_weights(labels)))
             if (rows := rows + len(labels)) >= MAX_ROWS:
                 break
-        found = distributed.total(found)
-        importance = (wanted / wanted.sum()) / (found / found.sum())
-        self._importance = torch.where((wanted > 0) & (found > 0), importance, 1.0)
+        cells, weight = (torch.cat([part.to(device) for part in parts]) for parts in zip(*seen, strict=True))
+        wanted = self.solver.row_counts[:, ROWS].to(device)
+        self._importance = torch.ones_like(wanted)
+        # Each partition corrects what those before it have left.
+        for span, own in zip(self.compiled.cells.spans, cells.T, strict=True):
+            found = distributed.total(add_up(weight, own[:, None], len(wanted)))
+            share = wanted / wanted[span.start : span.stop].sum()
+            factors = torch.where((wanted > 0) & (found > 0), share / (found / found.sum()), 1.0)
+            self._importance *= factors
+            weight = weight * factors[own]
 
     def loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor | None:
         """None without gradients: a validation loss should not move with the multipliers."""
@@ -86,7 +95,7 @@ class Descent:
             return None
         if self._importance is None:
             return self.solver.loss(scores, labels, own_loss)
-        importance = self._importance.index_select(0, self.compiled.cells(labels))
+        importance = self._importance[self.compiled.cells(labels)].prod(1)
         weight = importance if labels.weight is None else importance * labels.weight
         # The solver scales a batch's weights to a mean of one, which in small batches would undo these.
         size = surrogates.weighted(importance[:, None], labels).mean().float().clamp(min=1e-30)
