@@ -9,7 +9,7 @@ from typing import Any
 
 from derand_torch import released_paths  # noqa: F401  (so that older pickles load)
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that loading a model pulls in neither Lightning nor SciPy.
 _EXPORTS = {

@@ -29,7 +29,7 @@ _UNFINISHED = f"{STATE}/unfinished"  # there until the run is tracked too
 _SWAP = f"{STATE}/swap"
 _PLAN = "plan.json"
 
-# How release 0.1.0, which kept no record, began each of its files.
+# How the first release, which kept no record, began each of its files.
 _BEGINNINGS = {
     "results.csv": rb"method,split,objective,violation,",
     "splits.csv": rb"row,split\r?\n",
