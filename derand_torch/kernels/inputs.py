@@ -41,11 +41,11 @@ def _map(fn: Callable[..., Any], first: Any, *rest: Any) -> Any:
     """Apply `fn` across the matching per-row tensors of equally nested structures."""
     if isinstance(first, Tensor) and first.ndim:
         return fn(first, *rest)
-    if isinstance(first, Mapping):
-        return {name: _map(fn, first[name], *(other[name] for other in rest)) for name in sorted(first)}
     if isinstance(first, tuple | list):
         items = [_map(fn, *same) for same in zip(first, *rest, strict=True)]
         return first._make(items) if hasattr(first, "_make") else type(first)(items)
+    if isinstance(first, Mapping):
+        return {name: _map(fn, first[name], *(other[name] for other in rest)) for name in sorted(first)}
     return first
 
 

@@ -46,7 +46,7 @@ def once(compute: Callable[[], Any]) -> Any:
 
 
 def copied(nested: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.clone, nested)
+    return nested.clone() if isinstance(nested, Tensor) else tree_map_only(Tensor, Tensor.clone, nested)
 
 
 class _Taped:

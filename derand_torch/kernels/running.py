@@ -56,27 +56,38 @@ def blocks_of(inputs: Inputs, is_large: bool) -> Iterator[Inputs]:
 
 def scores_of(network: nn.Module, block: Inputs, width: int, entry: Entry, dtype: torch.dtype) -> Tensor:
     """A network's scores `[rows, width]` for float32 inputs, on their device. It runs on its own."""
-    home = block.tensors()[0]
-    device = next(chain(network.parameters(), network.buffers()), home).device
-    block = block.map(lambda x: x.float().to(device, dtype) if x.is_floating_point() else x.to(device))
-    for_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-    narrowing = _Narrowing() if for_onnx and dtype == torch.float64 else nullcontext()
-    with torch.no_grad(), full_precision(device), narrowing:
-        result = network(*block.args, **block.kwargs)
-    scores = result if isinstance(result, Tensor) else result[entry]
-    return scores.reshape(-1, width).to(home.device)
+    return _scores_of_each([network], block, width, entry, dtype)[0]
 
 
 def scores_of_all(
     networks: Sequence[nn.Module], block: Inputs, width: int, entry: Entry, dtype: torch.dtype
 ) -> Tensor:
     """Float64 `[rows, networks, width]`. What the networks have taped runs once."""
+    return torch.stack([own.double() for own in _scores_of_each(networks, block, width, entry, dtype)], dim=1)
+
+
+def _scores_of_each(
+    networks: Sequence[nn.Module], block: Inputs, width: int, entry: Entry, dtype: torch.dtype
+) -> list[Tensor]:
+    home = block.tensors()[0]
+    weights = (each for network in networks for each in chain(network.parameters(), network.buffers()))
+    device = next(weights, home).device
+
+    def own_copy(x: Tensor) -> Tensor:
+        """A network may change its inputs in place, and they are still to be hashed."""
+        return x.float().to(device, dtype, copy=True) if x.is_floating_point() else x.to(device, copy=True)
+
+    for_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    narrowing = _Narrowing() if for_onnx and dtype == torch.float64 else nullcontext()
     tape = Tape()
     scores = []
-    for network in networks:
-        with tape.playing() if len(networks) > 1 else nullcontext():
-            scores.append(scores_of(network, block, width, entry, dtype).double())
-    return torch.stack(scores, dim=1)
+    with torch.no_grad(), full_precision(device):
+        for network in networks:
+            given = block.map(own_copy)
+            with narrowing, tape.playing() if len(networks) > 1 else nullcontext():
+                result = network(*given.args, **given.kwargs)
+            scores.append(result if isinstance(result, Tensor) else result[entry])
+    return [own.reshape(-1, width).to(home.device) for own in scores]
 
 
 class _Narrowing(TorchFunctionMode):

@@ -53,4 +53,5 @@ def run() -> None:
             model(batch)
 
     for rows in BATCHES:
-        in_turn(f"Batches of {rows}", {name: partial(decide, model, rows) for name, model in models.items()})
+        contenders = {name: partial(decide, model, rows) for name, model in models.items()}
+        in_turn(f"{len(x[: 64 * rows])} images in batches of {rows}", contenders, turns=11)

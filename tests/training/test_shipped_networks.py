@@ -74,6 +74,14 @@ def test_rows_within_rounding_of_the_boundary_are_counted():
         assert alone(network, x, dtype=torch.float32).origin["within_rounding"] == 3
 
 
+def test_a_network_that_changes_its_input_in_place_leaves_the_rows_alone():
+    network = Net(lambda self, x: self.layer(x.sub_(1)), layer=nn.Linear(5, 1))
+    model = alone(network, X.clone(), dtype=torch.float32)
+    x = X.clone()
+    assert torch.equal(model(x), (network.layer(X - 1)[:, 0] > 0).long())
+    assert torch.equal(x, X)
+
+
 def test_dtype_can_still_name_a_strategy_and_cannot_be_half():
     assert list(dr.Derandomize(dtype=dr.Threshold()).fit([mlp()], [1], X)) == ["dtype"]
     with pytest.raises(dr.DerandError, match=r"dtype is torch\.float32 or torch\.float64"):
