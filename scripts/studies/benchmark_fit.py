@@ -73,7 +73,7 @@ def run(count: int) -> None:
     for seed in range(count):
         splits = prepare(named_source("adult"), seed=seed).splits
         train, test = (
-            (part.x.double().numpy(), part.y.numpy(), part.attributes["group"].numpy())
+            (part.x.double().numpy(), part.labels.y.numpy(), part.labels.attributes["group"].numpy())
             for part in (splits["train"], splits["test"])
         )
         scorer = peers.logistic(*train[:2])

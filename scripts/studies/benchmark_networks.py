@@ -27,7 +27,7 @@ BATCH = 512
 LEARNING_RATE = 0.003
 SLACK = 0.02
 PRECISION = 0.85
-DUAL_STEPS = (0.03, 0.3)  # Cooper's
+DUAL_STEPS = (0.01, 0.03, 0.1)  # Cooper's
 STRENGTHS = (0.03, 0.1, 0.3)  # fairret's
 
 Columns = tuple[Tensor, Tensor, Tensor]  # x, y and group
@@ -55,7 +55,8 @@ class Setting:
         self.seed = seed
         splits = prepare(named_source("adult"), seed=seed).splits
         self.train, self.test = (
-            (part.x, part.y, part.attributes["group"]) for part in (splits["train"], splits["test"])
+            (part.x, part.labels.y, part.labels.attributes["group"])
+            for part in (splits["train"], splits["test"])
         )
 
     def network(self) -> nn.Module:

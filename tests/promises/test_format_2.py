@@ -79,6 +79,22 @@ def test_a_lightning_checkpoint_holds_its_models():
     assert decisions.tolist() == expected("tokens").prediction.tolist()
 
 
+def test_load_opens_a_lightning_checkpoint():
+    model = dr.load(FOLDER / "tokens.ckpt", network=networks.Reader())
+    assert model(networks.IDS, networks.MASK).tolist() == expected("tokens").prediction.tolist()
+
+
+@pytest.mark.parametrize("epochs", [48, 56], ids=["finished", "training on"])
+def test_a_lightning_checkpoint_resumes(epochs):
+    lagrangian, post = dr.Lagrangian(every=8), dr.Derandomize(dr.Hashing())
+    runner = trainer(lagrangian, post, max_epochs=epochs)
+    runner.fit(networks.Moderator(), networks.loader(), ckpt_path=FOLDER / "tokens.ckpt", weights_only=True)
+    assert [point["step"] for point in lagrangian.history] == list(range(8, epochs + 1, 8))
+    _, _, y, _ = networks.loader().dataset.tensors
+    error = (post.models["hashing"](networks.IDS, networks.MASK) != y).double().mean()
+    assert error <= (expected("tokens").prediction != y.long().numpy()).mean() + 0.05
+
+
 def test_a_saved_model_knows_its_training_rows():
     with pytest.warns(dr.DerandWarning, match="that the model was trained on"):
         dr.certify(load("boosted"), ROWS[::-1])
