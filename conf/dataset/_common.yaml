@@ -1,4 +1,5 @@
 groups: null  # columns whose intersections are the groups
+group_probabilities: null  # in their place, one column of probabilities for each group
 bands: null  # cut a numeric group or target at these values, as in {age: [40]}
 protected: null  # the group that the matching tasks compare with the population
 use_groups: false  # let the model see the group

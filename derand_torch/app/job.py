@@ -24,7 +24,7 @@ from derand_torch.errors import DerandError, DerandWarning, nearest
 
 _FAILURES: dict[str, Callable[[Outcome], bool]] = {
     "unmet": lambda outcome: bool(outcome.unmet(outcome.chosen)),
-    "fails": lambda outcome: outcome.certificate.verdict(outcome.chosen) == "fails",
+    "fails": lambda outcome: outcome.certificate.strategies[outcome.chosen].is_broken,
     "unproven": lambda outcome: outcome.certificate.verdict(outcome.chosen) != "holds",
 }
 

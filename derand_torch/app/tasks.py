@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from derand_torch.arguments import checked
 from derand_torch.encoding.prepare import Dataset
@@ -26,6 +26,7 @@ class Task:
     smoothing: bool | None = None  # by default, only for boosted trees
     min_group: int = 0
     blank_is_group: bool = True
+    needs_protected: ClassVar[bool] = False
 
     def is_regression(self) -> bool:
         return False
@@ -105,6 +106,7 @@ class Parity(Task):
 class RocMatching(Task):
     fprs: Sequence[float]
     fpr_tolerance: float
+    needs_protected = True
 
     def statement(self, dataset: Dataset) -> tuple[Sequence[Constraint], Rate]:
         if dataset.schema.kind != "binary":
@@ -132,6 +134,7 @@ class RocMatching(Task):
 @dataclass(frozen=True, kw_only=True)
 class HistogramMatching(Task):
     bins: int
+    needs_protected = True
 
     def is_regression(self) -> bool:
         return True

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from derand_torch.encoding.attributes import Attribute, LevelsOf, exact_levels, name_in_row
 from derand_torch.encoding.derived import banded, label_column
+from derand_torch.encoding.group_probabilities import GroupProbabilities, require_signal
 from derand_torch.encoding.intake import Columns, columns_in, one_column
 from derand_torch.encoding.schema import GROUP, Schema, with_missing
 from derand_torch.encoding.target import Target, unlabelled
@@ -32,7 +33,7 @@ from derand_torch.tables.text import find_columns, fold
 from derand_torch.tables.values import TRUTH_WORDS
 
 # For each column that a rate names, the user's columns whose intersection it is; or else its codes.
-Sources = dict[str, list[pd.Series] | Tensor]
+Sources = dict[str, list[pd.Series] | Tensor | GroupProbabilities]
 _LARGEST_CODE = 2**20  # a larger number is an id, and is named like any other value
 
 
@@ -51,6 +52,8 @@ def labelled(
     for name, source in sources.items():
         if isinstance(source, Tensor):
             codes[name] = source
+        elif isinstance(source, GroupProbabilities):
+            attributes.pop(GROUP, None)
         elif name in references:
             codes[name] = torch.from_numpy(schema.target.class_indices(source[0]))
         else:
@@ -60,17 +63,29 @@ def labelled(
     if not isinstance(y, Tensor):
         y, has_label = _target(schema.target, rows, y)
         codes |= {} if has_label.all() else {HAS_LABEL: has_label}
-    return replace(schema, attributes=attributes, references=references), Labels.of(y, codes)
+    schema = replace(schema, attributes=attributes, references=references)
+    if isinstance(group := sources.get(GROUP), GroupProbabilities):
+        labels = Labels.probable(y, group.values, codes)
+        require_signal(labels)
+        return replace(schema, group_probabilities=group.names), labels
+    return replace(schema, group_probabilities=[]), Labels.of(y, codes)
 
 
 def for_training(
-    problem: Problem, y: pd.Series, classes: list[Any], groups: Columns, sample_weight: Any
+    problem: Problem,
+    y: pd.Series,
+    classes: list[Any],
+    groups: Columns,
+    sample_weight: Any,
+    probabilities: Any = None,
 ) -> tuple[Schema, Problem, Labels]:
     """From Python's arguments: a schema without features, the problem in its names, and the labels."""
     require_labels(y)
     blank = Schema(Target.of(classes, str(y.name)), [])
     # The intersection of many columns would make nearly every row a group of its own.
-    sources = sources_given(blank, problem, groups, also=[GROUP] if len(groups) <= MOST_CROSSED else [])
+    also = [GROUP] if len(groups) <= MOST_CROSSED else []
+    probable = probabilities_given(blank, problem, probabilities, len(y))
+    sources = sources_given(blank, problem, groups, also, probable=probable)
     schema, labels = labelled(blank, problem, len(y), y, sources)
     problem = in_names_of(schema, problem)
     caveats = [
@@ -87,7 +102,9 @@ def weighted(labels: Labels, sample_weight: Any) -> Labels:
     if sample_weight is None:
         return labels
     labels = Labels.of(
-        labels.y, labels.attributes, labels.key, one_column(sample_weight, len(labels), "sample_weight")
+        labels.y,
+        labels.as_columns() | {"sample_weight": one_column(sample_weight, len(labels), "sample_weight")},
+        labels.key,
     )
     check_weights(labels)
     if labels.weight is not None and not labels.weight.any():
@@ -104,8 +121,11 @@ def in_names_of(schema: Schema, problem: Problem) -> Problem:
 def training_of(schema: Schema, problem: Problem) -> Training:
     """What the `schema` of a model, and the `problem` that it is certified on, tell of its training."""
     attributes = schema.attributes
+    seen = problem.levels | schema.levels
+    if schema.group_probabilities:  # true groups need not have the names of those columns
+        del seen[GROUP]
     return Training(
-        levels={name: len(levels) for name, levels in (problem.levels | schema.levels).items()},
+        levels={name: len(levels) for name, levels in seen.items()},
         merged={
             name: each.merged_level for name, each in attributes.items() if each.merged_level is not None
         },
@@ -141,13 +161,36 @@ def labels_given(schema: Schema, y: pd.Series, took_tensors: bool) -> pd.Series 
     return _as_codes(y) if names and _are_codes(y, names, 0, took_tensors) else y
 
 
+def probabilities_given(
+    schema: Schema, problem: Problem, values: Any, rows: int
+) -> GroupProbabilities | None:
+    if values is None:
+        return None
+    if GROUP not in named_columns(problem):
+        raise DerandError(
+            "No rate names the group, so group_probabilities would have no effect. Leave them out."
+        )
+    return GroupProbabilities.given(values, rows, (problem.levels | schema.levels).get(GROUP, ()))
+
+
 def sources_given(
-    schema: Schema, problem: Problem, given: Columns, also: Sequence[str] = (), took_tensors: bool = False
+    schema: Schema,
+    problem: Problem,
+    given: Columns,
+    also: Sequence[str] = (),
+    took_tensors: bool = False,
+    probable: GroupProbabilities | None = None,
 ) -> Sources:
     """Among the columns that the caller gave, those that the rates name, and those `also` wanted."""
     references = columns_of(problem)[2]
     parts = {name: [name] for name in given}
-    if together := [name for name in given if name not in references]:
+    if probable:
+        if unnamed := [name for name in given if name == GROUP or name not in named_columns(problem)]:
+            raise DerandError(
+                f"The group is given twice: as probabilities, and as the column {unnamed[0]!r}. Pass one. "
+                "A row whose group is known can have the probability 1 for it."
+            )
+    elif together := [name for name in given if name not in references]:
         parts.setdefault(GROUP, group_columns(schema.attributes.get(GROUP), together))
     parts = {name: own for name, own in parts.items() if name in (*named_columns(problem), *also)}
 
@@ -157,7 +200,7 @@ def sources_given(
             message = f"The group is {named}, and no rate names the column {name!r}, so it has no effect."
             warnings.warn(message, DerandWarning, stacklevel=3)
 
-    sources: Sources = {}
+    sources: Sources = {GROUP: probable} if probable else {}
     for name, own in parts.items():
         columns = [given[part] for part in own]
         if name in references:
@@ -196,7 +239,18 @@ def labels_in(schema: Schema, frame: pd.DataFrame) -> pd.Series | None:
 
 def sources_in(schema: Schema, frame: pd.DataFrame, names: Sequence[str]) -> Sources:
     """A table's own columns behind the `names`."""
-    return {name: [_column_in(schema, frame, part) for part in schema.parts_of(name)] for name in names}
+
+    def source(name: str) -> list[pd.Series] | GroupProbabilities:
+        if name == GROUP and schema.group_probabilities:
+            return probabilities_in(schema, frame, schema.group_probabilities)
+        return [_column_in(schema, frame, part) for part in schema.parts_of(name)]
+
+    return {name: source(name) for name in names}
+
+
+def probabilities_in(schema: Schema, frame: pd.DataFrame, columns: Sequence[str]) -> GroupProbabilities:
+    find_columns(columns, frame.columns)  # one message for all that are missing
+    return GroupProbabilities.of([_column_in(schema, frame, name).rename(name) for name in columns])
 
 
 def has_columns(frame: pd.DataFrame, names: Sequence[str]) -> bool:
@@ -226,7 +280,8 @@ def _in_bands(schema: Schema, name: str, column: pd.Series) -> pd.Series:
 
 def _attribute(schema: Schema, problem: Problem, name: str, columns: list[pd.Series]) -> Attribute:
     """With the levels that are known already, if any are."""
-    stated = Attribute.of([str(column.name) for column in columns], problem.levels.get(name, []))
+    levels = [] if name == GROUP and schema.group_probabilities else problem.levels.get(name, [])
+    stated = Attribute.of([str(column.name) for column in columns], levels)
     return schema.attributes.get(name, stated)
 
 

@@ -129,6 +129,7 @@ def prepare(
         headerless,
         roles.weight,
         source.missing,
+        roles.group_probabilities,
     )
     if sum(skipped):
         notes.append(f"Rows without a label in {roles.target!r} are left out: {sum(skipped):,}.")
@@ -143,7 +144,7 @@ def prepare(
     if weights is not None:
         check_weights(labels[roles.weight], weights, parts)
     protected = _protected(schema, source.protected)
-    sources = sources_in(schema, labels, [*attributes, *references])
+    sources = sources_in(schema, labels, list(schema.levels))
     _, known = labelled(schema, Problem(), len(labels), labels_in(schema, labels), sources, to_levels)
     known = replace(known, key=None if keys is None else torch.from_numpy(keys), weight=weights)
     y = known.y
@@ -160,8 +161,8 @@ def prepare(
     whole = len(sample) == len(labels)
     rows_again = [sample] if whole else _usable(source.chunks(), source, roles, [])
     x, digest = _encode(schema, rows_again, keys, parts, scratch)
-    for values in (y, *known.attributes.values(), *([] if weights is None else [weights])):
-        digest.update(values.numpy().data)
+    for values in (y, *known.as_columns().values()):
+        digest.update(values.contiguous().numpy().data)
     digest.update(json.dumps([schema.kind, schema.levels]).encode())
     rows = labels.index.to_numpy(np.int64)
     return Dataset(

@@ -26,6 +26,7 @@ class Roles:
 
     target: str
     groups: list[str]
+    group_probabilities: list[str]
     slices: dict[str, str]  # the name in a constraint to the column it means
     key: str | None
     split: str | None
@@ -46,13 +47,15 @@ def assign_roles(
     def raw(name: str) -> str:
         return find_columns([source.derived[name].column], header)[0] if name in source.derived else name
 
-    if GROUP in columns and not source.groups and GROUP not in map(fold_name, known):
+    has_groups = source.groups or source.group_probabilities
+    if GROUP in columns and not has_groups and GROUP not in map(fold_name, known):
         raise DerandError("The constraints compare groups, but none are named. Set dataset.groups=[column].")
-    sliced = [name for name in columns if name not in references and not (name == GROUP and source.groups)]
+    sliced = [name for name in columns if name not in references and not (name == GROUP and has_groups)]
     slices = dict(zip(sliced, find_columns(sliced, known), strict=True))
     named = {
         "target": [source.target],
         "group": source.groups,
+        "probability": source.group_probabilities,
         "reference": references,
         "key": [key] if key else [],
         "split": [source.split] if source.split else [],
@@ -84,6 +87,7 @@ def assign_roles(
     return Roles(
         found["target"][0],
         found["group"],
+        found["probability"],
         slices,
         **single,
         types=dict(zip(find_columns(source.types, known), source.types.values(), strict=True)),

@@ -19,6 +19,7 @@ from derand_torch.encoding.frames import as_frame
 from derand_torch.encoding.small_batches import ordinary_blocks
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.rates.labels import GROUP as GROUP
 from derand_torch.tables.header import is_numbered
 from derand_torch.tables.numerals import plainly
 from derand_torch.tables.options import DETECT, ReadOptions
@@ -26,7 +27,6 @@ from derand_torch.tables.reader import read_chunks
 from derand_torch.tables.text import cell, column_of, find_columns, fold, fold_name
 from derand_torch.tables.values import parse_numbers, to_keys, without_words
 
-GROUP = "group"
 # Format 1 has no such fields, so each is written only where it is in use.
 _FORMAT_2_FIELDS = ("weight", "missing")
 _FORMAT_3_FIELDS = ("mark", "exact", "closed")  # of features
@@ -47,13 +47,14 @@ class Schema:
     headerless: list[str] = field(default_factory=list)  # the columns of a file with no header
     weight: str | None = None
     missing: list[str] = field(default_factory=list)  # further words that mean missing
+    group_probabilities: list[str] = field(default_factory=list)  # columns, which also name the groups
 
     @property
     def format_version(self) -> int:
         """The oldest saved format that can hold this schema."""
         if any(getattr(feature, name, None) for feature in self.features for name in _FORMAT_3_FIELDS):
             return 3
-        if banded(self.derived):
+        if banded(self.derived) or self.group_probabilities:
             return 3
         names = [*self.target.codes]
         names += [level for each in self.features if isinstance(each, Category) for level in each.levels]
@@ -77,7 +78,8 @@ class Schema:
     @property
     def levels(self) -> dict[str, list[str]]:
         references = {name: [str(label) for label in self.target.classes] for name in self.references}
-        return {name: attribute.levels for name, attribute in self.attributes.items()} | references
+        probable = {GROUP: self.group_probabilities} if self.group_probabilities else {}
+        return {name: attribute.levels for name, attribute in self.attributes.items()} | probable | references
 
     @property
     def feature_names(self) -> list[str]:
@@ -109,6 +111,7 @@ class Schema:
     def label_inputs(self) -> list[str]:
         """The raw columns of the label, and then of the groups and earlier decisions."""
         sliced = [name for attribute in self.attributes.values() for name in attribute.columns]
+        sliced += self.group_probabilities
         return list(dict.fromkeys(map(self.raw_column, [self.target.column, *sliced, *self.references])))
 
     def raw_column(self, name: str) -> str:
@@ -198,7 +201,7 @@ class Schema:
         features = [{"encoding": type(feature).__name__, **asdict(feature)} for feature in self.features]
         features = [fields if hints else fields | dict.fromkeys(_HINTS) for fields in features]
         features = [_in_use(fields, _FORMAT_3_FIELDS + _HINTS) for fields in features]
-        return _in_use(asdict(self) | {"features": features}, _FORMAT_2_FIELDS)
+        return _in_use(asdict(self) | {"features": features}, (*_FORMAT_2_FIELDS, "group_probabilities"))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:

@@ -36,6 +36,7 @@ class Source:
     types: dict[str, str] = field(default_factory=dict)  # the user's word on columns, in place of the guess
     missing: list[str] = field(default_factory=list)  # further words that mean missing
     skip_unlabelled: bool = False
+    group_probabilities: list[str] = field(default_factory=list)  # columns, in place of `groups`
 
 
 def table_source(

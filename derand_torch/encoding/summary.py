@@ -85,6 +85,7 @@ def summarise(
     """A line for each column that the user named or that is a feature, in the table's order."""
     understood = {
         "target": schema.target.describe(),
+        "probability": "of being in this group",
         "reference": "earlier decisions",
         "key": "hashed in place of the features",
         "split": "says which rows are for train, val and test",

@@ -35,6 +35,7 @@ def certify(
     problem: Problem | None = None,
     sample_weight: Any = None,
     key: Any = None,
+    group_probabilities: Any = None,
     confidence: float = 0.95,
 ) -> Statement:
     """Check a model's constraints on rows that it was neither trained nor chosen on.
@@ -48,6 +49,7 @@ def certify(
             group. A `Classifier` or a loaded model also finds its labels and groups in a DataFrame `x`.
         problem: The constraints; by default those that the model was saved or fitted with.
         key: Ids. Rows that share one are not taken to be independent.
+        group_probabilities: In place of the groups, one column for each. The verdict is then "estimated".
     """
     if isinstance(model, Deterministic):
         model = Model(model)
@@ -57,7 +59,9 @@ def certify(
     if isinstance(group, Mapping) and "sample_weight" in group:
         group = dict(group)
         sample_weight = group.pop("sample_weight")
-    require_same_order(x=x, y=y, group=group, sample_weight=sample_weight, key=key)
+    require_same_order(
+        x=x, y=y, group=group, sample_weight=sample_weight, key=key, group_probabilities=group_probabilities
+    )
 
     decided = decide(model, x, group, key, problem)
     rows = len(decided.decisions)
@@ -65,7 +69,8 @@ def certify(
         raise DerandError("There are no rows to certify on.")
     schema = decided.schema
     given = columns_in(group, rows, "group")
-    sources = labelling.sources_given(schema, problem, given, took_tensors=decided.took_tensors)
+    probable = labelling.probabilities_given(schema, problem, group_probabilities, rows)
+    sources = labelling.sources_given(schema, problem, given, (), decided.took_tensors, probable)
     target = (
         None if y is None else labelling.labels_given(schema, one_column(y, rows, "y"), decided.took_tensors)
     )
@@ -132,7 +137,7 @@ class Audit:
     def of_part(self, rows: Tensor | slice, confidence: float, rows_name: str) -> Statement:
         name = self.decided.name
         compiled = self.compiled
-        if compiled.problem.min_group:  # a group may be small in this part alone
+        if compiled.problem.min_group or compiled.strata:  # both depend on the rows
             compiled = CompiledProblem(compiled.problem, compiled.output, self.labels[rows])
         measured = Measured(compiled, self.decided.decisions[rows], self.labels[rows])
         found = certificate.certify({name: measured}, confidence, rows_name, self.training)
@@ -141,7 +146,14 @@ class Audit:
     def _digest(self) -> str:
         """Of all that was counted."""
         labels = self.labels
-        columns = [self.decided.decisions, labels.y, *labels.attributes.values(), labels.key, labels.weight]
+        columns = [
+            self.decided.decisions,
+            labels.y,
+            *labels.attributes.values(),
+            labels.key,
+            labels.weight,
+            labels.group_probabilities,
+        ]
         return digest_of(column for column in columns if column is not None)
 
 

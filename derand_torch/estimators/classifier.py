@@ -25,7 +25,8 @@ from derand_torch.conversion.preprocessing import Unconvertible
 from derand_torch.distillation.distill import Distill
 from derand_torch.encoding.features import Feature
 from derand_torch.encoding.frames import as_frame, require_few_categories, typed_feature
-from derand_torch.encoding.intake import Columns, columns_in, require_same_order
+from derand_torch.encoding.group_probabilities import no_confidence
+from derand_torch.encoding.intake import columns_in, require_same_order
 from derand_torch.encoding.labelling import for_training, positive_last, require_labels
 from derand_torch.encoding.schema import Schema, one_hot_runs
 from derand_torch.encoding.target import MAX_CLASSES
@@ -81,7 +82,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         estimator_: The fitted `estimator`, or None.
     """
 
-    __metadata_request__fit: ClassVar[dict[str, Any]] = {"sensitive_features": True}
+    __metadata_request__fit: ClassVar[dict[str, Any]] = {
+        "sensitive_features": True,
+        "group_probabilities": True,
+    }
 
     def __init__(
         self,
@@ -111,7 +115,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.blank_is_group = blank_is_group
 
     def fit(
-        self, X: Any, y: Any, sensitive_features: Any = None, sample_weight: Any = None, **fit_params: Any
+        self,
+        X: Any,
+        y: Any,
+        sensitive_features: Any = None,
+        sample_weight: Any = None,
+        group_probabilities: Any = None,
+        **fit_params: Any,
     ) -> Self:
         """Fit the probabilities of each label and group, and the decisions on them.
 
@@ -119,6 +129,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             sensitive_features: Each row's group; or a DataFrame or dict of columns, which rates may name
                 and whose intersection is the group.
             sample_weight: How much each row counts, in the models and in every rate.
+            group_probabilities: In place of the groups, one column for each; a row's add up to 1.
             fit_params: For the `fit` of the `estimator` and of each fold's copy, such as `eval_set`.
         """
         seed = self._seed()
@@ -127,13 +138,24 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.VarBin().")
         confidence = optional("confidence", self.confidence)
         _require_taker(self.estimator, fit_params)
-        require_same_order(X=X, y=y, sensitive_features=sensitive_features, sample_weight=sample_weight)
+        require_same_order(
+            X=X,
+            y=y,
+            sensitive_features=sensitive_features,
+            sample_weight=sample_weight,
+            group_probabilities=group_probabilities,
+        )
+        if group_probabilities is not None and confidence is not None:
+            raise no_confidence()
 
         frame = self._frame(X)
         y = _label_column(y, len(frame))
         classes = positive_last(self._classes(y), self.positive)
         groups = columns_in(sensitive_features, len(frame), "sensitive_features")
-        schema, problem, labels = for_training(self._problem(groups), y, classes, groups, sample_weight)
+        problem = self._problem(has_columns=bool(groups) or group_probabilities is not None)
+        schema, problem, labels = for_training(
+            problem, y, classes, groups, sample_weight, group_probabilities
+        )
         _warn_if_read(schema, problem, frame)
         distilling.check(strategy, self.estimator, self.monotone, frame, len(classes))
 
@@ -247,14 +269,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise DerandError(f"y has {counted}, but needs from 2 to {MAX_CLASSES}.")
         return classes
 
-    def _problem(self, groups: Columns) -> Problem:
+    def _problem(self, has_columns: bool) -> Problem:
         problem = Problem(
             () if self.constraints is None else self.constraints,
             objective=self.objective,
             min_group=self.min_group,
             blank_is_group=self.blank_is_group,
         )
-        if (named := named_columns(problem)) and not groups:
+        if (named := named_columns(problem)) and not has_columns:
             raise DerandError(
                 f"The rates need the column {named[0]!r}. Call fit(X, y, sensitive_features=...)."
             )
@@ -356,7 +378,7 @@ def _warn_if_read(schema: Schema, problem: Problem, frame: pd.DataFrame) -> None
     sources = {
         part for name in named_columns(problem) if name in schema.attributes for part in schema.parts_of(name)
     }
-    if shared := sorted(sources & set(frame.columns)):
+    if shared := sorted({*sources, *schema.group_probabilities} & set(frame.columns)):
         warnings.warn(
             f"X has the column {shared[0]!r}, so the decisions read the group itself. "
             "For decisions that do not, drop it from X.",

@@ -39,6 +39,7 @@ def certify_decisions(
     count: Any = None,
     sample_weight: Any = None,
     key: Any = None,
+    group_probabilities: Any = None,
     confidence: float = 0.95,
 ) -> Statement:
     """Check constraints on decisions that were made already. Other arguments are as in `certify`.
@@ -56,7 +57,13 @@ def certify_decisions(
     if count is not None and key is not None:
         raise DerandError("Rows that are counted together have no one key. Leave out count, or key.")
     require_same_order(
-        decisions=decisions, y=y, group=group, count=count, sample_weight=sample_weight, key=key
+        decisions=decisions,
+        y=y,
+        group=group,
+        count=count,
+        sample_weight=sample_weight,
+        key=key,
+        group_probabilities=group_probabilities,
     )
     if not (rows := count_rows(decisions)):
         raise DerandError("There are no rows to certify on.")
@@ -65,6 +72,7 @@ def certify_decisions(
     columns = {name: one_column(each, rows, name) for name, each in given.items() if each is not None}
     groups = columns_in(group, rows, "group")
     times = None
+    occurs = np.ones(rows, bool)
     if count is not None:
         occurs, times = counts_in(columns["count"])
         columns = {name: column[occurs] for name, column in columns.items()}
@@ -75,7 +83,9 @@ def certify_decisions(
     decided = logged(columns["decisions"], Schema(target, []), accepted)
     if key is not None:
         decided = replace(decided, key=keys_of(key, rows))
-    sources = labelling.sources_given(decided.schema, problem, groups)
+    probable = labelling.probabilities_given(decided.schema, problem, group_probabilities, rows)
+    probable = probable and replace(probable, values=probable.values[occurs])
+    sources = labelling.sources_given(decided.schema, problem, groups, probable=probable)
     audit = Audit.of(decided, problem, labels, sources, columns.get("sample_weight"), times=times)
     return audit.statement(confidence, "given")
 

@@ -127,6 +127,8 @@ def _smoothed(data: FitData) -> FitData:
     from derand_torch.fitting.boosted.probabilities import Cells, ScorerRecipe
 
     compiled = data.require_compiled("Smoothing")
+    if compiled.cells.strata:
+        return data
     cells = Cells(compiled, data.rows)
     smallest = cell_sizes(compiled, cells.labels).min()
     has_small_groups = cells.groups > 1 and not cells.overlap and smallest < TRUSTED_ROWS

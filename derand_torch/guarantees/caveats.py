@@ -10,7 +10,7 @@ from derand_torch.guarantees.measured import Measured, rates_in, uses_labels
 from derand_torch.rates.basic import positive_rate
 from derand_torch.rates.expressions import Gap, spell
 from derand_torch.rates.groups import NO_GROUP, Groups, groups_of, listed
-from derand_torch.rates.labels import HAS_LABEL, Labels
+from derand_torch.rates.labels import GROUP, HAS_LABEL, Labels
 from derand_torch.rates.levels import MISSING_LEVEL, blank_groups
 from derand_torch.rates.linear_forms import largest
 from derand_torch.rates.problem import Problem, columns_of
@@ -18,13 +18,19 @@ from derand_torch.rates.problem import Problem, columns_of
 _MOST_NAMES = 5
 _STRAY_ROWS = 10  # a group with fewer is more likely a slip than a population
 _USUAL_MIN_GROUP = 30
+_OF_PROBABILITIES = (
+    "The groups are known only as probabilities, so their rates are estimates and prove nothing. The slope "
+    "assumes that the probabilities are calibrated, and that within a true group they say nothing of the "
+    "label or the decision. That fails if the model reads what they were made from, such as the address. "
+    "The slope then tends to overstate a gap. Weighting rows by the probabilities tends to understate it."
+)
 
 
 @dataclass(frozen=True)
 class Caveat:
     """Where one `is_partial`, the constraints cannot be said to hold for the rows as a whole."""
 
-    about: str  # "labels", "groups", "weights", "outcome" or "training rows"
+    about: str  # "labels", "groups", "probabilities", "weights", "outcome" or "training rows"
     rows: int
     text: str
     is_partial: bool = False
@@ -131,6 +137,9 @@ def _of_groups(measured: Measured, training: Training) -> Iterator[Caveat | None
             rows = labels.count(codes < 0 if levels else codes == NO_GROUP)
             text = f"{rows:,} rows are in no {name}, so no limit on it covers them."
             yield Caveat("groups", rows, text, is_partial=True)
+        if name == GROUP and labels.group_probabilities is not None:
+            yield Caveat("probabilities", measured.rows, _OF_PROBABILITIES)
+            continue
         if levels is None:
             continue
         yield blank_group(name, problem, labels)

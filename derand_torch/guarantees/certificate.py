@@ -8,6 +8,7 @@ from typing import Any
 from derand_torch.errors import DerandError
 from derand_torch.guarantees.caveats import Caveat, Training, caveats_of
 from derand_torch.guarantees.drift import Advice, Drift, EnsembleOnRows
+from derand_torch.guarantees.estimates import with_estimates
 from derand_torch.guarantees.measured import Measured, is_loss
 from derand_torch.guarantees.occam import Price, is_drawn, price, risk
 from derand_torch.guarantees.verdicts import Assessment, Verdict, assess
@@ -59,6 +60,7 @@ class LeftOut:
 
 
 _NO_ENSEMBLE = LeftOut("drift bounds", "They need the ensemble that the model was made from.")
+_NO_GROUPS = LeftOut("drift bounds", "They need the true groups.")
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Certificate:
         return replace(self, strategies=entries)
 
     def verdict(self, strategy: str) -> Verdict:
-        """It fails if any constraint fails. It holds if all hold, and no caveat makes that partial."""
+        """It fails if any constraint fails. It holds if all are proven, and no caveat makes that partial."""
         return self.strategies[strategy].verdict
 
     def to_json(self) -> dict[str, Any]:
@@ -114,17 +116,20 @@ def certify(
     level = risk(confidence)
     first = next(iter(measured.values()))
     caveats = caveats_of(first, training)
-    entries = {name: Entry(**vars(assess(each, confidence, level))) for name, each in measured.items()}
+    entries = {
+        name: Entry(**vars(with_estimates(assess(each, confidence, level), each, level)))
+        for name, each in measured.items()
+    }
     for name, entry in entries.items() if any(caveat.is_partial for caveat in caveats) else ():
         if entry.constraints and entry.verdict == "holds":
             entries[name] = replace(entry, verdict="not enough data")
 
-    broken = [caveat.text for caveat in caveats if caveat.about == "training rows"]
+    special = [caveat.text for caveat in caveats if caveat.about in ("training rows", "probabilities")]
     return Certificate(
         confidence=confidence,
         rows_name=rows_name,
         rows=first.rows,
-        assumptions=[*broken, *_assumptions(first)],
+        assumptions=[*special, *_assumptions(first)],
         strategies=entries,
         clusters=None,
         left_out=[*_unmeasured(first), _NO_ENSEMBLE],
@@ -162,6 +167,10 @@ def certify_with_drift(
         name: Measured(compiled, rows.decisions(model), rows.labels) for name, model in models.items()
     }
     certificate = certify(measured, confidence, rows_name, training or Training())
+
+    if compiled.estimated.any():
+        others = [each for each in certificate.left_out if each != _NO_ENSEMBLE]
+        return replace(certificate, left_out=[*others, _NO_GROUPS])
 
     stochastic = None if ensemble is None else EnsembleOnRows(ensemble, compiled, rows)
     entries = {}

@@ -36,6 +36,7 @@ class Measured:
         decisions = decisions.cpu()
         labels = labels.map(Tensor.cpu)
         self.compiled = compiled
+        self.decisions = decisions
         self.labels = labels
         self.rows = labels.count()
         has_label = labels.attributes.get(HAS_LABEL)
@@ -57,12 +58,19 @@ class Measured:
         totals = torch.stack(counting.counts(self.table), dim=1).tolist()
         self.means: list[Mean] = []
         sizes = []
+        estimated = compiled.estimated
         for index, rate in enumerate(compiled.rates):
+            if estimated[index]:  # such rows bound nothing
+                self.means.append(Share(Moments.of_rows(0, 0)))
+                sizes.append(0.0)
+                continue
             counts, times = units.of_rate(index) if units and by_unit[index] else (totals[index], None)
             mean, size = self._mean(rate, counts, times)
             self.means.append(mean)
             sizes.append(size)
         self.sizes = torch.tensor(sizes, dtype=torch.float64)
+        if estimated.any():
+            self.sizes[estimated] = counting.effective_rows(labels).nan_to_num(0.0)[estimated]
 
     def largest(self, forms: LinearForms, level: float) -> float:
         """An upper bound on the largest of `forms`.

@@ -38,6 +38,11 @@ class Statement:
     def caveats(self) -> list[Caveat]:
         return self.certificate.caveats
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether a constraint fails, or is estimated to be clearly beyond its limit."""
+        return self._entry.is_broken
+
     def to_json(self) -> dict[str, Any]:
         """As a run's certificate.json."""
         return self.certificate.to_json()
@@ -77,6 +82,8 @@ class Statement:
             return "not enough data for a verdict on these rows as a whole"
         if self.verdict == "not enough data":
             return "not enough data for a verdict; what is proven follows"
+        if self.verdict == "estimated" and self.is_broken:
+            return "estimated, and clearly beyond a limit"
         return self.verdict if self.constraints else "none"
 
 

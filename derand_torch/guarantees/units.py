@@ -40,6 +40,14 @@ def unit_counts(
     return UnitCounts(above, below, perfect, times)
 
 
+def count_covariance(compiled: CompiledProblem, decisions: Tensor, labels: Labels) -> np.ndarray:
+    """Between the `counts` of other draws of as many units: `[3 · rates, 3 · rates]`."""
+    tables = unit_tables(compiled, decisions, labels)
+    times = labels.times.numpy() if labels.key is None else np.ones(tables.shape[0])
+    matrix = _matrix(compiled)
+    return (matrix @ (tables.T @ (tables * times[:, None])) @ matrix.T).toarray()
+
+
 def unit_tables(compiled: CompiledProblem, decisions: Tensor, labels: Labels) -> sparse.csr_array:
     """Each unit's own flat table, with its rows' weights."""
     parts = []

@@ -15,7 +15,7 @@ from derand_torch.rates.compiled import Figures
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Gap, Rate, Sum, Value
 from derand_torch.rates.linear_forms import LinearForms
 
-Verdict = Literal["holds", "fails", "not enough data"]
+Verdict = Literal["holds", "fails", "not enough data", "estimated"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class RateInterval(Interval):
     rate: str  # such as "tpr"
     where: dict[str, Value]
     rows: int
+    weighted: float | None = None  # with group probabilities, the estimate that weights rows by them
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Check(Interval):
     rests_on: str
     judged_on: int  # the rows that can answer it: those with a label, if it needs one
     as_ratio: "Check | None" = None  # the same check, where it reads as a bound on a ratio
+    weighted: float | None = None  # as for a rate
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it fails, or the whole interval of its estimate is beyond the limit."""
+        check = self.shown
+        if self.verdict != "estimated" or check.low is None or check.high is None:
+            return self.verdict == "fails"
+        return check.low > check.limit if check.relation == "<=" else check.high < check.limit
 
     @property
     def shown(self) -> "Check":
@@ -69,6 +79,8 @@ class Check(Interval):
         """Such as "at most 0.0701, with 95% confidence", or why nothing is proven."""
         if self.proven is not None:
             return f"{self.proven_limit}, with {100 * self.confidence:g}% confidence"
+        if self.verdict == "estimated" and None not in (self.value, self.weighted):
+            return f"estimated at {self.value:.4f} by the slope, and at {self.weighted:.4f} by weighting rows"
         if not self.rows:
             return "not proven, as a rate has no rows"
         return f"not proven, as {'the squared error' if 'squared_error(' in self.name else 'it'} has no bound"
@@ -82,6 +94,10 @@ class Assessment:
     constraints: list[Check]
     objective: Interval
     rates: list[RateInterval]
+
+    @property
+    def is_broken(self) -> bool:
+        return any(check.is_broken for check in self.constraints)
 
 
 def known(number: float) -> float | None:
@@ -97,7 +113,7 @@ def assess(measured: Measured, confidence: float, level: float) -> Assessment:
         for index in range(len(compiled.problem.constraints))
     ]
     rates = list(_rate_intervals(measured, figures, level))
-    return Assessment(_overall(checks), checks, _objective(measured, figures, level), rates)
+    return Assessment(overall(checks), checks, _objective(measured, figures, level), rates)
 
 
 def proven_excess(measured: Measured, forms: LinearForms, level: float) -> float:
@@ -215,6 +231,7 @@ def _tails(rate: Basic, measured: Measured) -> str:
     return "exact binomial tails (Clopper-Pearson)"
 
 
-def _overall(checks: list[Check]) -> Verdict:
+def overall(checks: list[Check]) -> Verdict:
     verdicts = {check.verdict for check in checks}
-    return "fails" if "fails" in verdicts else "holds" if verdicts <= {"holds"} else "not enough data"
+    gravest_first: list[Verdict] = ["fails", "estimated", "not enough data"]
+    return next((each for each in gravest_first if each in verdicts), "holds")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.labels import Labels
+from derand_torch.rates.strata import Strata
 
 ROWS = -1  # the column of a table of counts that holds the number of rows, after the events'
 MAX_CELLS = 100_000
@@ -46,11 +47,17 @@ class Cells:
     Attributes:
         spans: Where each partition's cells are.
         y: Each cell's label.
+        strata: With group probabilities, what the cells tell apart in place of the groups.
     """
 
     def __init__(
-        self, classes: int, named: Mapping[str, Sequence[int]], partitions: Sequence[Sequence[str]]
+        self,
+        classes: int,
+        named: Mapping[str, Sequence[int]],
+        partitions: Sequence[Sequence[str]],
+        strata: Strata | None,
     ) -> None:
+        self.strata = strata
         self.classes = classes
         self.partitions = partitions
         self._named = named
@@ -70,6 +77,7 @@ class Cells:
 
     def __call__(self, labels: Labels) -> Tensor:
         """Each row's cells `[rows, partitions]`, computed on the rows' device."""
+        labels = self.strata.marked(labels) if self.strata else labels
         y = labels.y.long() if self.classes > 1 else torch.zeros_like(labels.y, dtype=torch.long)
         cells = y.repeat(len(self.partitions), 1)
         for cell, span, lookups in zip(cells, self.spans, self._lookups, strict=True):

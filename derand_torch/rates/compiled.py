@@ -28,10 +28,11 @@ from derand_torch.rates.counting import cells_of, columns_in, count_events, coun
 from derand_torch.rates.expressions import Basic, spell
 from derand_torch.rates.groups import groups_of, require_enough
 from derand_torch.rates.inequalities import Inequalities, inequalities
-from derand_torch.rates.labels import Labels, check_labels
+from derand_torch.rates.labels import GROUP, Labels, check_labels
 from derand_torch.rates.linear_forms import LinearForms, largest
 from derand_torch.rates.problem import Problem, columns_of, output_of, rates_of
 from derand_torch.rates.ratio_limits import ratio_limit
+from derand_torch.rates.strata import Strata
 
 _ROUNDING = 1e-8  # a violation below this comes from the arithmetic, not from any row
 
@@ -57,7 +58,7 @@ class Figures:
 
 
 class CompiledProblem:
-    """`labels` tell which groups exist; they need not be all rows, unless the problem has a `min_group`.
+    """`labels` tell which groups exist; only `min_group` and group probabilities need all rows.
 
     Attributes:
         rates: The basic rates, in the order of every `[rates]` axis.
@@ -94,6 +95,7 @@ class CompiledProblem:
         groups = {name: list(each.compared) for name, each in self.groups.items()}
         self._adopt(inequalities(problem, groups, classes))
         self.absent = torch.zeros(len(self.rates), dtype=torch.bool)
+        self.strata = None if labels.group_probabilities is None else Strata.of(labels)
         self._set_counting(partitions_for(map(columns_in, self.rates)))
 
     @staticmethod
@@ -112,7 +114,7 @@ class CompiledProblem:
             )
         for name, groups in self.groups.items():
             require_enough(self.problem, name, groups)
-        absent = self.counts(self.row_counts(labels)).perfect == 0
+        absent = self.counts(self.row_counts(labels)).perfect <= 0
         if not absent.any():
             return self
         undefined = [rate for rate, missing in zip(self.rates, absent.tolist(), strict=True) if missing]
@@ -142,9 +144,21 @@ class CompiledProblem:
         other._set_counting(self.cells.partitions)
         return other
 
+    def by_weighting(self) -> "CompiledProblem":
+        """With the other estimator for group probabilities. The cells stay the same."""
+        other = copy(self)
+        other.strata = self.strata and self.strata.by_weighting()
+        other._set_counting(self.cells.partitions)
+        return other
+
+    @property
+    def estimated(self) -> Tensor:
+        """Marks the rates that rest on group probabilities."""
+        return torch.tensor([bool(self.strata) and GROUP in dict(rate.where) for rate in self.rates])
+
     def _set_counting(self, partitions: Sequence[Sequence[str]]) -> None:
         levels = self.problem.levels
-        self.cells = cells_of(self.rates, self.output.classes, levels, partitions)
+        self.cells = cells_of(self.rates, self.output.classes, levels, partitions, self.strata)
         self.matrix = count_matrix(self.rates, self.cells, self.output, self.edges, levels)
         self._transposed = self.matrix.t().coalesce()
 
@@ -173,6 +187,15 @@ class CompiledProblem:
         nothing = torch.zeros(len(labels), 1, 0, dtype=torch.float64, device=labels.y.device)
         rows = tally(nothing, self.cells(labels), self.cells.count, labels.weight)[0].cpu()
         return pad(rows, (self.events, 0))
+
+    def effective_rows(self, labels: Labels) -> Tensor:
+        """How many rows of equal weight and known group each rate's are worth, by Kish's rule."""
+        weight = torch.ones_like(labels.y, dtype=torch.float64) if labels.weight is None else labels.weight
+        total, squares = (
+            self.row_counts(replace(labels, weight=labels.times * each)) for each in (weight, weight**2)
+        )
+        spread = torch.sparse.mm(self.matrix**2, squares.reshape(-1, 1))[2 * len(self.rates) :, 0]
+        return self.counts(total).perfect.clamp(min=0).square() / spread
 
     def counts(self, table: Tensor) -> Counts:
         flat = table.cpu().reshape(-1, self.matrix.shape[1])

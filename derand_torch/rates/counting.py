@@ -11,8 +11,10 @@ from derand_torch.kernels.output import Output
 from derand_torch.rates.basic import Case, RegressionCase
 from derand_torch.rates.cells import Cells
 from derand_torch.rates.expressions import Basic
+from derand_torch.rates.labels import GROUP
 from derand_torch.rates.levels import Levels, code_of
 from derand_torch.rates.problem import Problem, rates_of
+from derand_torch.rates.strata import Strata
 
 
 def columns_in(rate: Basic) -> list[str]:
@@ -20,7 +22,11 @@ def columns_in(rate: Basic) -> list[str]:
 
 
 def cells_of(
-    rates: Sequence[Basic], classes: int, levels: Levels, partitions: Sequence[Sequence[str]]
+    rates: Sequence[Basic],
+    classes: int,
+    levels: Levels,
+    partitions: Sequence[Sequence[str]],
+    strata: Strata | None,
 ) -> Cells:
     """The coarsest cells that tell apart the rows that `rates` do. A column in no partition joins all."""
     named: dict[str, set[int]] = {}
@@ -29,9 +35,12 @@ def cells_of(
             named.setdefault(rate.reference, set()).update(range(classes))
         for name, value in rate.where:
             named.setdefault(name, set()).add(code_of(levels, name, value))
+    strata = strata if GROUP in named else None
+    if strata:
+        named[GROUP] = set(range(len(strata.means)))
     further = set(named).difference(*partitions)
     columns = [[name for name in named if name in own or name in further] for own in partitions]
-    return Cells(classes, {name: sorted(codes) for name, codes in named.items()}, columns)
+    return Cells(classes, {name: sorted(codes) for name, codes in named.items()}, columns, strata)
 
 
 def count_matrix(
@@ -43,9 +52,12 @@ def count_matrix(
     values = []
     for number, rate in enumerate(rates):
         home, values_of = cells.values_in(cells.home(columns_in(rate)))
-        inside = torch.ones(len(home), dtype=torch.bool)
+        membership = torch.ones(len(home), dtype=torch.float64)
         for name, value in rate.where:
-            inside &= values_of[name] == code_of(levels, name, value)
+            code = code_of(levels, name, value)
+            strata = cells.strata if name == GROUP else None
+            membership *= strata.membership(values_of[name], code) if strata else values_of[name] == code
+        inside = membership != 0
         chosen = home[inside]
         if rate.definition.regression:
             above, below = rate.definition.count(RegressionCase(edges), *rate.arguments)
@@ -56,7 +68,7 @@ def count_matrix(
             weights = _class_weights(rate, y[:, None], reference[:, None], output, levels)
         part, cell, event = weights.nonzero(as_tuple=True)
         indices.append(torch.stack([part * len(rates) + number, chosen[cell] * columns + event]))
-        values.append(weights[part, cell, event])
+        values.append(weights[part, cell, event] * membership[inside][cell])
     size = 3 * len(rates), cells.count * columns
     matrix = torch.sparse_coo_tensor(torch.cat(indices, 1), torch.cat(values), size, check_invariants=False)
     return matrix.coalesce()

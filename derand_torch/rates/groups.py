@@ -5,7 +5,7 @@ from typing import NamedTuple
 from derand_torch.errors import DerandError
 from derand_torch.rates.cells import column
 from derand_torch.rates.expressions import Value, spell
-from derand_torch.rates.labels import Labels
+from derand_torch.rates.labels import GROUP, Labels
 from derand_torch.rates.levels import MAX_GROUPS, blank_groups
 from derand_torch.rates.problem import Problem
 
@@ -24,6 +24,8 @@ def groups_of(problem: Problem, name: str, labels: Labels) -> Groups:
     """Small groups are left out only if two others remain, since a gap over none would hold by default."""
     codes = column(labels, name).long()
     held = labels.counts_by(codes)
+    if name == GROUP and labels.group_probabilities is not None:
+        held = dict(enumerate((labels.times.double() @ labels.group_probabilities).round().long().tolist()))
     names = problem.levels.get(name)
     if names is None:
         sizes: Sizes = {code: held[code] for code in numbered_groups(sorted(held))}

@@ -11,32 +11,46 @@ from torch import Tensor
 from derand_torch.errors import DerandError
 from derand_torch.kernels.output import Output
 
+GROUP = "group"
 # Columns of our own, under names that no user's column has.
 HAS_LABEL = "has a label"  # marks the rows whose label is known, where some are not
 TIMES = "stands for rows"  # how many equal, independent rows each one is, after a GROUP BY
+_PROBABILITIES = "probability of each group"
 _A_WEIGHT = "Give every row a finite weight of 0 or more."
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Each tensor has one entry per row. `weight` is how much a row counts; None is 1 for all."""
+    """Each tensor has one entry per row. `weight` is how much a row counts; None is 1 for all.
+
+    Where the group is known only by its `group_probabilities` `[rows, groups]`, rates count those, and the
+    column `GROUP` holds the likeliest one.
+    """
 
     y: Tensor
     attributes: dict[str, Tensor] = field(default_factory=dict)
     key: Tensor | None = None
     weight: Tensor | None = None
+    group_probabilities: Tensor | None = None
+
+    @staticmethod
+    def probable(y: Any, probabilities: Tensor, columns: Mapping[str, Any]) -> "Labels":
+        return Labels.of(y, {**columns, _PROBABILITIES: probabilities})
 
     @staticmethod
     def of(y: Any, group: Any = None, key: Any = None, sample_weight: Any = None, **columns: Any) -> "Labels":
-        """`group` may be a dict of columns, with the weights among them as "sample_weight"."""
+        """`group` may be a dict of columns, such as those of `as_columns`."""
         if group is not None:
             columns |= group if isinstance(group, Mapping) else {"group": group}
         weight = columns.pop("sample_weight", sample_weight)
         y = _column("y", y, None)
+        if (probabilities := columns.pop(_PROBABILITIES, None)) is not None:
+            top, likeliest = probabilities.max(1)
+            columns[GROUP] = likeliest.where(top > 0, -1)
         attributes = {name: _column(name, values, y) for name, values in sorted(columns.items())}
         if key is not None and (key := _column("key", key, y)).is_floating_point():
             raise DerandError("key must be integers, since floats round large ids. Pass key.long().")
-        return Labels(y, attributes, key, None if weight is None else _weights(weight, y))
+        return Labels(y, attributes, key, None if weight is None else _weights(weight, y), probabilities)
 
     @staticmethod
     def join(parts: Sequence["Labels"]) -> "Labels":
@@ -44,11 +58,17 @@ class Labels:
             return None if getattr(parts[0], name) is None else torch.cat([getattr(p, name) for p in parts])
 
         attributes = {name: torch.cat([p.attributes[name] for p in parts]) for name in parts[0].attributes}
-        return Labels(column("y"), attributes, column("key"), column("weight"))
+        return Labels(column("y"), attributes, column("key"), column("weight"), column("group_probabilities"))
+
+    def as_columns(self) -> dict[str, Tensor]:
+        """All but the label and the key, as one argument for a batch to carry."""
+        further = {"sample_weight": self.weight, _PROBABILITIES: self.group_probabilities}
+        return self.attributes | {name: tensor for name, tensor in further.items() if tensor is not None}
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> "Labels":
-        key, weight = (None if tensor is None else fn(tensor) for tensor in (self.key, self.weight))
-        return Labels(fn(self.y), {name: fn(v) for name, v in self.attributes.items()}, key, weight)
+        optional = (self.key, self.weight, self.group_probabilities)
+        attributes = {name: fn(v) for name, v in self.attributes.items()}
+        return Labels(fn(self.y), attributes, *(None if each is None else fn(each) for each in optional))
 
     def __getitem__(self, rows: Tensor | slice) -> "Labels":
         if isinstance(rows, Tensor) and rows.dtype == torch.bool:  # read once, and not for each column
@@ -58,7 +78,8 @@ class Labels:
 
     def sort_keys(self) -> list[Tensor]:
         """For `np.lexsort`: by label, then by each other column, and then by weight."""
-        columns = (self.key, self.weight, *self.attributes.values(), self.y)
+        probabilities = () if self.group_probabilities is None else self.group_probabilities.T
+        columns = (self.key, self.weight, *probabilities, *self.attributes.values(), self.y)
         return [column.cpu() for column in columns if column is not None]
 
     @property

@@ -47,13 +47,14 @@ def figures_of_batches(
     """Over all processes' batches. A costly network that several models share sees each row once."""
     metrics = {name: ObjectiveAndViolation(problem) for name in models}
     for inputs, labels in batches:
-        weight = {} if labels.weight is None else {"sample_weight": labels.weight}
+        if labels.group_probabilities is not None:  # a metric would count the likeliest groups
+            return {}
         for name, model in models.items():
             inputs = model.to(labels.y.device).members.scored(inputs)
             decisions = model.decisions(inputs, labels.key)
             output = model.members.output
             scores = output.indicators(decisions) if output.kind == "multiclass" else decisions
-            metrics[name].update(scores, labels.y, labels.attributes, **weight)
+            metrics[name].update(scores, labels.y, labels.as_columns())
     named = (_named(name, split, *metric.compute().tolist()) for name, metric in metrics.items())
     return {key: value for own in named for key, value in own.items()}
 

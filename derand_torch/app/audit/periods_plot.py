@@ -78,4 +78,4 @@ def _draw(axes: Axes, figures: list[Interval]) -> dict[str, Artist]:
 
 
 def _fails(figure: Interval) -> bool:
-    return isinstance(figure, Check) and figure.verdict == "fails"
+    return isinstance(figure, Check) and figure.is_broken

@@ -1,6 +1,6 @@
 """Reads a file for an audit: with a model that decides its rows, or with decisions that were logged."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +37,6 @@ class Log:
     target: str | None
     count: str | None
     weight: str | None
-    groups: list[str]
     positive: list[str] | None
     accepted: list[str] | None
 
@@ -51,8 +50,19 @@ class Asked:
     """What to check. Whatever is left out is as the model was trained."""
 
     constraints: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    group_probabilities: Sequence[str] = ()
     min_group: int | None = None
     blank_is_group: bool | None = None
+
+    def sources(self, schema: Schema, frame: pd.DataFrame, names: Iterable[str]) -> labelling.Sources:
+        """The columns behind the `names`, and behind the group if that was asked for."""
+        asked: labelling.Sources = {}
+        if self.group_probabilities:
+            asked[GROUP] = labelling.probabilities_in(schema, frame, self.group_probabilities)
+        elif self.groups:
+            asked[GROUP] = [column_of(frame, name) for name in self.groups]
+        return labelling.sources_in(schema, frame, sorted(set(names) - set(asked))) | asked
 
     def problem(self, trained: Problem | None = None) -> Problem:
         stated = to_json(trained) if trained else {"objective": None, "maximize": None, "levels": None}
@@ -69,6 +79,8 @@ class Asked:
 def read_for_model(model: Model, path: str, options: ReadOptions, asked: Asked) -> Audited:
     schema = schema_of(model)
     problem = _problem_of(model, asked)
+    if asked.groups and GROUP in schema.attributes:
+        raise DerandError("--groups goes with --decisions. This model knows its own group columns.")
     frame = pd.concat(schema.read(path, options, labelled=True))
 
     y = labelling.labels_in(schema, frame)
@@ -79,7 +91,7 @@ def read_for_model(model: Model, path: str, options: ReadOptions, asked: Asked) 
     names = set(named_columns(problem))
     if labelling.has_columns(frame, list(map(schema.raw_column, schema.parts_of(GROUP)))):
         names |= schema.attributes.keys() & {GROUP}  # for the search
-    sources = labelling.sources_in(schema, frame, sorted(names))
+    sources = asked.sources(schema, frame, names)
 
     audit = Audit.of(decided_by(model, path, options), problem, y, sources, schema.weights(frame), to_levels)
     unsearched = [] if y is None else find_columns(schema.label_inputs[:1], frame.columns)
@@ -91,9 +103,9 @@ def read_log(log: Log, path: str, options: ReadOptions, asked: Asked) -> Audited
     problem = asked.problem()
     if log.target is None and needs_labels_throughout(problem):
         raise DerandError(f"Name the column of labels with --target, {_WITHOUT_LABELS}")
-    if GROUP in named_columns(problem) and not log.groups:
+    if GROUP in named_columns(problem) and not (asked.groups or asked.group_probabilities):
         raise DerandError("The constraints compare groups. Name their columns, as in --groups sex,race.")
-    frame = read_table(path, options, expected=[*log.unsearched, *log.groups])
+    frame = read_table(path, options, expected=[*log.unsearched, *asked.groups, *asked.group_probabilities])
     unsearched = find_columns(log.unsearched, frame.columns)
     if len(set(unsearched)) < len(unsearched):
         raise DerandError("--decisions, --target, --count and --weight each need a column of their own.")
@@ -106,9 +118,7 @@ def read_log(log: Log, path: str, options: ReadOptions, asked: Asked) -> Audited
     y = column_of(frame, log.target) if log.target else None
     schema = Schema(_target_of(log, problem, decisions, y), [], weight=log.weight)
 
-    sources = labelling.sources_in(schema, frame, [name for name in named_columns(problem) if name != GROUP])
-    if log.groups:
-        sources[GROUP] = [column_of(frame, name) for name in log.groups]
+    sources = asked.sources(schema, frame, named_columns(problem))
     decided = logged(decisions, schema, log.accepted)
     audit = Audit.of(decided, problem, y, sources, schema.weights(frame), to_levels, times)
     return Audited(Path(path).expanduser(), frame, audit, unsearched)

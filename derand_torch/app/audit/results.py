@@ -23,9 +23,8 @@ class Results:
     comparison: Comparison | None
 
     @property
-    def verdicts(self) -> set[str]:
-        of_periods = self.periods.statements.values() if self.periods else ()
-        return {each.verdict for each in (self.statement, *of_periods)}
+    def statements(self) -> list[Statement]:
+        return [self.statement, *(self.periods.statements.values() if self.periods else ())]
 
     def lines(self) -> Iterator[str]:
         yield str(self.statement)

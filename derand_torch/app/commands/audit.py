@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from derand_torch.app.audit.results import Results
     from derand_torch.guarantees.subgroups import Search
 
-_OF_A_LOG = ("target", "groups", "count", "weight", "positive", "accepted")
+_OF_A_LOG = ("target", "count", "weight", "positive", "accepted")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +45,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--against", metavar="OLD", help="the model that MODEL would replace: who flips, and what changes")
     add_keep_flag(parser, "copy these columns to flips.csv, such as id,branch")
+    add(
+        "--groups",
+        metavar="COLUMNS",
+        help="those whose intersection is the group, such as sex,race; for logged decisions, or a model "
+        "that was trained on group probabilities",
+    )
+    add(
+        "--group-probabilities",
+        metavar="COLUMNS",
+        help="estimate the groups' rates from these, one for each group, such as p_white,p_black",
+    )
     add("--min-group", type=int, metavar="ROWS", help="leave groups with fewer rows out of the verdicts")
     add(
         "--blank-is-group",
@@ -77,7 +88,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--decisions", metavar="COLUMN", help="what was decided: a label, or yes and no, or 1 and 0")
     add("--target", metavar="COLUMN", help="the true label; it may be blank where it is not known yet")
-    add("--groups", metavar="COLUMNS", help="those whose intersection is the group, such as sex,race")
     add("--count", metavar="COLUMN", help="how many rows each row stands for, after a GROUP BY")
     add("--weight", metavar="COLUMN", help="how much each row counts in a rate")
     add("--positive", metavar="LABEL", action="append", help="the positive label; may be repeated")
@@ -119,8 +129,8 @@ def run(arguments: argparse.Namespace) -> int:
         folder.write(out, results.to_json(), results.files(kept))
     print(*results.lines(), "", *_search_lines(results.search, arguments), sep="\n")
     flagged = {
-        "fails": "fails" in results.verdicts,
-        "unproven": results.verdicts != {"holds"},
+        "fails": any(each.is_broken for each in results.statements),
+        "unproven": any(each.verdict != "holds" for each in results.statements),
         "findings": results.search and results.search.findings,
     }
     return FLAGGED if any(flagged[reason] for reason in arguments.fail_on) else 0
@@ -135,6 +145,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
                 raise DerandError(f"--{flag} goes with --decisions. A model knows its own columns.")
     elif arguments.model is not None or arguments.against:
         raise DerandError("--decisions audits a file by itself. Leave out the models, or --decisions.")
+    if arguments.groups and arguments.group_probabilities:
+        raise DerandError("--group-probabilities take the place of --groups. Leave one out.")
     if arguments.keep and not (arguments.against and arguments.out):
         raise DerandError("--keep is for flips.csv, which takes --against and --out.")
 
@@ -154,13 +166,18 @@ def _audit(arguments: argparse.Namespace) -> tuple["Results", "pd.DataFrame"]:
     file = arguments.file
     options = read_options(arguments)
     confidence = arguments.confidence
-    asked = reading.Asked(arguments.constraint, arguments.min_group, arguments.blank_is_group)
+    groups, probabilities = (
+        column_names(each or "") for each in (arguments.groups, arguments.group_probabilities)
+    )
+    asked = reading.Asked(
+        arguments.constraint, groups, probabilities, arguments.min_group, arguments.blank_is_group
+    )
     comparison = None
     drift = None
     kept = pd.DataFrame()
     if arguments.decisions:
         flags = {name: getattr(arguments, name) for name in ("decisions", *_OF_A_LOG)}
-        log = reading.Log(**flags | {"groups": column_names(arguments.groups or "")})
+        log = reading.Log(**flags)
         audited = reading.read_log(log, file, options, asked)
     else:
         model = load(arguments.model)

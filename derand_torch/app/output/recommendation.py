@@ -43,7 +43,8 @@ def recommendation(outcome: Outcome) -> Recommendation:
 
 
 def _on_constraints(outcome: Outcome) -> tuple[Tone, str]:
-    verdicts = [check.verdict for check in outcome.certificate.strategies[outcome.chosen].constraints]
+    checks = outcome.certificate.strategies[outcome.chosen].constraints
+    verdicts = [check.verdict for check in checks]
     total = len(verdicts)
     if not total:
         return "good", "The model is deterministic, and has no constraints to meet."
@@ -63,6 +64,15 @@ def _on_constraints(outcome: Outcome) -> tuple[Tone, str]:
             return "open", f"{misses}, but the test rows prove {some(total)} for new data."
         return "bad", f"{misses}."
     meets = f"The model meets {its(total)}"
+    if "estimated" in verdicts:
+        meets = (
+            f"By an estimate from the group probabilities, the model meets {its(total)} on the training rows"
+        )
+        if broken := sum(check.is_broken for check in checks):
+            return "bad", f"{meets}, but clearly misses {some(broken)} on the test rows."
+        if missed := len(outcome.unmet(outcome.chosen, "test")):
+            return "open", f"{meets}. On the test rows it misses {some(missed)}, which may be chance."
+        return "open", f"{meets} and the test rows. Only true groups could prove that."
     if holding == total:
         return "good", f"{meets}, and the test rows prove {some(total)} for new data."
     if failing := verdicts.count("fails"):
@@ -135,6 +145,8 @@ def _looser(outcome: Outcome) -> pd.DataFrame:
 def _advice_on_proof(outcome: Outcome) -> str:
     if outcome.certificate.verdict(outcome.chosen) == "holds":
         return ""
+    if outcome.certificate.verdict(outcome.chosen) == "estimated":
+        return "If the true groups of some rows can be had, audit those (derand audit --groups)."
     audit = "Auditing more labelled rows (derand audit) narrows what is proven."
     # Where training has warned, as of small groups, a margin would take all the room that the limits leave.
     if outcome.task.confidence is not None or outcome.notes or not outcome.unmet(outcome.chosen, "test"):

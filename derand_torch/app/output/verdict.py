@@ -56,6 +56,8 @@ class Standing:
     def meaning(self) -> str:
         """What follows for the limit that was asked for."""
         verdict = self.check.verdict
+        if verdict == "estimated":
+            return "clearly beyond the limit" if self.check.is_broken else "not proven"
         return (
             f"{verdict} for the limit asked" if verdict == "not enough data" else f"the constraint {verdict}"
         )
@@ -191,7 +193,7 @@ def decisions(outcome: Outcome) -> str:
 
 def use_of_groups(outcome: Outcome) -> str:
     schema = outcome.dataset.schema
-    if GROUP not in schema.attributes:
+    if GROUP not in schema.levels:
         return ""
     column = words_of(outcome).column(GROUP)
     if schema.use_groups:

@@ -10,6 +10,7 @@ from derand_torch.app.settings.interpolation import read_options
 from derand_torch.app.tasks import Task
 from derand_torch.datasets import named_source
 from derand_torch.encoding.bands import with_bands
+from derand_torch.encoding.group_probabilities import no_confidence
 from derand_torch.encoding.prepare import Dataset, prepare
 from derand_torch.encoding.source import Source, as_names, table_source
 from derand_torch.encoding.splitting import SHARES
@@ -67,6 +68,9 @@ def build_dataset(config: Config, task: Task) -> Dataset:
     source = with_bands(source, node.get("bands") or {})
     if node["protected"] is not None:
         source = replace(source, protected=str(node["protected"]))
+    if probabilities := as_names(node.get("group_probabilities")):
+        _check_without_groups(config, task)
+        source = replace(source, group_probabilities=probabilities, groups=[], protected=None)
     split = node.get("split")
     if split is not None:
         source = replace(source, split=None if isinstance(split, list) else str(split))
@@ -98,6 +102,20 @@ def build_dataset(config: Config, task: Task) -> Dataset:
             "task.objective='squared_error()'. For classes set dataset.kind=multiclass."
         )
     return dataset
+
+
+def _check_without_groups(config: Config, task: Task) -> None:
+    """Refuse what needs each row's true group."""
+    node = config["dataset"]
+    needing = {f"dataset.{key}": node[key] for key in ("groups", "protected", "use_groups")}
+    needing |= {"model.by_group": config["model"].get("by_group"), f"task={task.name}": task.needs_protected}
+    if setting := next(filter(needing.get, needing), None):
+        raise DerandError(
+            f"{setting} needs each row's true group, and dataset.group_probabilities says it is unknown. "
+            "Leave one of them out. A row whose group is known can have the probability 1 for it."
+        )
+    if task.confidence is not None:
+        raise no_confidence()
 
 
 def _file_source(node: Config) -> Source:

@@ -94,8 +94,7 @@ def _trainer(settings: dict[str, Any], steps: int, callbacks: list[L.Callback]) 
 
 def _batch(rows: Rows) -> tuple[Any, ...]:
     labels = rows.labels
-    weight = {} if labels.weight is None else {"sample_weight": labels.weight}
-    return rows.x, labels.y, labels.attributes | weight, *([] if labels.key is None else [labels.key])
+    return rows.x, labels.y, labels.as_columns(), *([] if labels.key is None else [labels.key])
 
 
 class StoredCheckpoints(CheckpointIO):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # a table is read only where a setting has a `${`, and its li
 NAMES_IN_TABLE = (
     *("dataset.target", "dataset.positive", "dataset.protected", "dataset.missing", "dataset.groups"),
     *("dataset.drop", "dataset.key", "dataset.weight", "dataset.split", "model.score"),
+    "dataset.group_probabilities",
 )
 FORMULAS = ("task.constraints", "task.objective")
 

@@ -37,6 +37,7 @@ class Table:
     columns: Columns
     values: np.ndarray
     weight: np.ndarray | None
+    worth: float = 1.0  # of a row with a noisy target, in rows with a true one. Less makes the trees coarser
 
     @staticmethod
     def of(x: Tensor, columns: Columns, weight: Tensor | None) -> "Table":
@@ -153,7 +154,7 @@ def _binned(numbers: np.ndarray) -> np.ndarray:
     return marks[np.searchsorted((marks[1:].astype(float) + marks[:-1]) / 2, numbers)]
 
 
-def _leaves(rows: int) -> int:
+def _leaves(rows: float) -> int:
     """More rows bear larger trees: 7 leaves for 1,500 rows, 13 for 20,000 and 30 for half a million."""
     return min(2 * LEAVES, max(4, round((1.5 * rows) ** 0.25)))
 
@@ -170,9 +171,9 @@ def _fit(
     model = HistGradientBoostingClassifier(
         learning_rate=_RATE,
         max_iter=rounds,
-        max_leaf_nodes=_leaves(len(y)),
-        min_samples_leaf=min(_LEAF_ROWS, max(1, len(y) // 10)),
-        l2_regularization=_PENALTY,
+        max_leaf_nodes=_leaves(len(y) * table.worth),
+        min_samples_leaf=min(round(_LEAF_ROWS / table.worth), max(1, len(y) // 10)),
+        l2_regularization=_PENALTY / table.worth,
         categorical_features=None,
         early_stopping=held_out is not None,
         n_iter_no_change=_PATIENCE,

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from derand_torch.fitting.boosted.smoothing import TRUSTED_ROWS, rate_sizes, row_weights
+from derand_torch.fitting.boosted.smoothing import TRUSTED_ROWS, row_weights
 from derand_torch.rates import held_out
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
@@ -63,7 +63,7 @@ def _countable(compiled: CompiledProblem, labels: Labels) -> Tensor:
     """The stated limits, but for those that compare a rate of few rows with another."""
     index = compiled.limits[compiled.stated].index
     is_rate = (index >= 0) & (index < len(compiled.rates))
-    has_few = (rate_sizes(compiled, labels) < TRUSTED_ROWS)[index * is_rate] & is_rate
+    has_few = (compiled.effective_rows(labels) < TRUSTED_ROWS)[index * is_rate] & is_rate
     return (~has_few.any(1) | (is_rate.sum(1) < 2)).nonzero()[:, 0]
 
 

@@ -116,7 +116,7 @@ def _copies(compiled: CompiledProblem, scored: Scored) -> list[Rows]:
     """Those that `estimate` describes."""
     cells = scored.cells
     unseen = scored.out_of_fold()
-    if cells.groups > 1 and not cells.overlap:
+    if cells.groups > 1 and not (cells.overlap or compiled.cells.strata):
         unseen = smoothed(unseen, compiled, probabilities_of(unseen), compiled.cells(cells.examples))
     # A user's probabilities may be far from true, and ours are not those within a group.
     goal = compiled.goal.index[compiled.goal.index >= 0] % len(compiled.rates)

@@ -18,6 +18,7 @@ from derand_torch.kernels.heads import CellProbabilities, LabelModel, Overlappin
 from derand_torch.kernels.inputs import chunks
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
+from derand_torch.rates.strata import in_each_group
 from derand_torch.solvers.rows import Rows
 
 MAX_PROBABILITIES = 1_024  # a row has one for each label and group
@@ -79,7 +80,8 @@ class ScorerRecipe:
 
     def fit(self, cells: "Cells") -> FoldedScorer:
         """The odds are left at one."""
-        table = Table.of(cells.x, self.columns(cells.x.shape[1]), cells.labels.weight)
+        weight = cells.labels.weight if cells.option_weights is None else row_weights(cells.labels)
+        table = Table.of(cells.x, self.columns(cells.x.shape[1]), weight)
         outputs = _with_folds(self._group_trees(table, cells))
         if self.label is None:
             most = min(_LABEL_TREES, _MOST_LABEL_ROUNDS * _trees_a_round(cells.classes))
@@ -101,11 +103,20 @@ class ScorerRecipe:
             count = min(_PARTITION_ROWS, len(cells.y) // 2)
             folds = 1
         rows = np.sort(np.random.default_rng(0).permutation(len(cells.y))[:count])
+        options = (cells.options * rows[:, None] + np.arange(cells.options)).ravel()
+        rows = options // cells.options
         with_label = table[rows].with_codes(cells.y.numpy()[rows], cells.classes)
+        weight = None if cells.option_weights is None else cells.option_weights.numpy()[options]
+        with_label = replace(with_label, weight=weight, worth=cells.worth)
         column = len(table.columns)
         by_partition = [
             boost(
-                with_label, group.numpy()[rows], size, cells.fold[rows], _most_group_trees(cells, size), folds
+                with_label,
+                group.numpy()[options],
+                size,
+                cells.fold[rows],
+                _most_group_trees(cells, size),
+                folds,
             )
             for group, size in zip(cells.group.T, cells.sizes, strict=True)
         ]
@@ -127,7 +138,9 @@ class Cells:
 
     Attributes:
         rows: The given ones in an `order` that depends on what they hold, and not on how they came.
-        group: Each row's in each partition, `[rows, partitions]`. `sizes` says how many each has.
+        options: How many groups a row may be in: one, or with group probabilities all of them.
+        group: Each option's in each partition, `[rows · options, partitions]`. Each has its `sizes`.
+        worth: That of an option to the group's trees, beside a row whose group is known.
         examples: A row's labels for each of the scorer's `[classes · groups]` probabilities.
         fold: Each row's. Every cell is dealt out evenly, unless rows that share a key must stay together.
     """
@@ -165,7 +178,12 @@ class Cells:
         self.fold = place % FOLDS
 
     def _find_groups(self, compiled: CompiledProblem) -> None:
-        kinds = (compiled.cells(self.labels) // self.classes).T.numpy()
+        strata = compiled.cells.strata
+        options = in_each_group(self.labels) if strata else self.labels
+        self.options = len(options) // len(self.y)
+        self.option_weights = options.weight
+        self.worth = strata.signal**2 / self.options if strata else 1.0
+        kinds = (compiled.cells(options) // self.classes).T.numpy()
         found = [np.unique(own, return_index=True, return_inverse=True) for own in kinds]
         _, firsts, groups = zip(*found, strict=True)
         self.group = torch.from_numpy(np.stack(groups)).T
@@ -174,9 +192,7 @@ class Cells:
         self.overlap = len(self.sizes) > 1
         _check_size(len(self.y), self.classes, self.groups)
         first = torch.from_numpy(np.concatenate(firsts)).repeat(self.classes)
-        self.examples = replace(
-            self.labels[first], y=torch.arange(self.classes).repeat_interleave(self.groups)
-        )
+        self.examples = replace(options[first], y=torch.arange(self.classes).repeat_interleave(self.groups))
 
     def places(self, compiled: CompiledProblem, examples: Labels) -> Tensor:
         """The cell of each probability, `[copies, classes · groups]`, for copies of the `examples`."""

@@ -36,16 +36,6 @@ def cell_sizes(compiled: CompiledProblem, labels: Labels) -> Tensor:
     return torch.where(total > 0, total.square() / of_squares, torch.inf)
 
 
-def rate_sizes(compiled: CompiledProblem, labels: Labels) -> Tensor:
-    """The rows that each rate rests on, in the same sense."""
-    weight = row_weights(labels)
-    total, of_squares = (
-        compiled.counts(compiled.row_counts(replace(labels, weight=each))).perfect
-        for each in (weight, weight**2)
-    )
-    return total.square() / of_squares
-
-
 def smoothed(
     rows: Rows, compiled: CompiledProblem, probabilities: Tensor, places: Tensor, below: float = torch.inf
 ) -> Rows:

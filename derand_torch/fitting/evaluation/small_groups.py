@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from derand_torch.fitting.boosted.smoothing import rate_sizes
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.expressions import spell
@@ -75,7 +74,7 @@ def _weakest(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> dict[i
     """By the index of the constraint. Errors are binomial, on Kish's effective number of rows."""
     limits = compiled.limits[compiled.stated]
     rows = compiled.counts(compiled.row_counts(replace(labels, weight=None))).perfect
-    effective = rate_sizes(compiled, labels)
+    effective = compiled.effective_rows(labels)
     # Pulled towards a half, since two hits in two rows do not show a rate that is certain.
     rate = (compiled.values(terms).nan_to_num(0.5).clamp(0, 1) * effective + 2) / (effective + 4)
     is_share = torch.tensor([each.definition.binomial for each in compiled.rates])
