@@ -55,6 +55,7 @@ RANGES: dict[str, Whole | Number] = {
     "l2": Number(0, with_low=True),
     "lr": Number(0, with_low=True),
     "max_epochs": Whole(1),
+    "max_flips": Number(0, 1, with_low=True, with_high=True),
     "max_rows": Whole(1),
     "max_snapshots": Whole(1),
     "max_steps": Whole(1),

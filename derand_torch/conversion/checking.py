@@ -47,7 +47,7 @@ def check_conversion(model: OwnModel, X: Any, schema: Schema, kernel: LabelModel
     random = np.random.default_rng(0)
     count = int(np.clip(_CELLS // frame.shape[1], _ROWS_OF_A_COLUMN, _ROWS))
     sample = frame.iloc[random.integers(len(frame), size=count)].reset_index(drop=True)
-    features = list(enumerate(schema.features))
+    features = list(enumerate(schema.features[: frame.shape[1]]))  # any further ones are not read
     hard = {place: _hard_values(feature, sample.iloc[:, place]) for place, feature in features}
     compare_made_up(_with_values(sample, hard, 0.5, random), "numbers at its thresholds")
     for which, odd in (("missing values", _missing_values), ("unseen categories", _unseen_values)):

@@ -1,7 +1,7 @@
 """A linear model or boosted trees, with the steps before it, as our encoding and one of our kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -27,6 +27,7 @@ from derand_torch.conversion.preprocessing import (
 from derand_torch.conversion.user_estimator import OwnModel, is_one_column, name_of, places_in, steps_of
 from derand_torch.encoding.features import MAX_LEVELS, Feature, Levels, Ranks, Scalar, values_in
 from derand_torch.encoding.frames import as_frame, common_values, type_of
+from derand_torch.encoding.inheritance import completed, widened
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
 from derand_torch.fitting.boosted.histogram_trees import RawTest
@@ -57,9 +58,24 @@ class _Coded:
     feature: Levels | Ranks
     examples: np.ndarray
 
+    @staticmethod
+    def ranked(feature: Ranks) -> "_Coded":
+        return _Coded(feature, np.array([np.nan, *feature.edges, np.inf]))
 
-def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
-    """The same probabilities from our kernels, as checked on these and made-up rows; or `Unconvertible`."""
+    def widened(self, earlier: Sequence[Feature]) -> "_Coded":
+        """The estimator has not seen the levels that this adds."""
+        feature = widened(self.feature, earlier)
+        if isinstance(feature, Ranks):
+            return _Coded.ranked(feature)
+        added = len(feature.names) - len(self.feature.names)
+        return _Coded(feature, np.insert(self.examples, [-1] * added, _UNSEEN))
+
+
+def convert(model: OwnModel, X: Any, blank: Schema, earlier: Sequence[Feature] = ()) -> Converted:
+    """The same probabilities from our kernels, as checked on these and made-up rows; or `Unconvertible`.
+
+    The features are widened to hold the `earlier` ones, and those without a counterpart come last.
+    """
     steps, last = steps_of(model.estimator)
     if is_one_column(X):
         raise Unconvertible("it reads one text or object a row, and not a table")
@@ -77,11 +93,11 @@ def convert(model: OwnModel, X: Any, blank: Schema) -> Converted:
         if len(readings) != np.shape(inputs)[1]:
             raise Unconvertible("its steps give other columns than their conversion does")
         if booster := booster_of(last, inputs):
-            converted = _trees(booster, readings, frame, model.order)
+            converted = _trees(booster, readings, frame, model.order, earlier)
             sign = 1 if model.order[0] == 0 else -1
             converted = replace(converted, monotone=inherited(last, readings, list(frame.columns), sign))
         else:
-            converted = _linear(*_coefficients(model, last), readings, frame)
+            converted = _linear(*_coefficients(model, last), readings, frame, earlier)
     except (AttributeError, LookupError, UnicodeError) as error:
         raise Unconvertible(
             f"this {name_of(last)} is stored in a way that is not known ({error!r})"
@@ -123,7 +139,13 @@ def _coefficients(model: OwnModel, last: Any) -> tuple[np.ndarray, np.ndarray]:
     return both[:, :-1], both[:, -1]
 
 
-def _linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame: pd.DataFrame) -> Converted:
+def _linear(
+    weight: np.ndarray,
+    bias: np.ndarray,
+    readings: list[Reading],
+    frame: pd.DataFrame,
+    earlier: Sequence[Feature],
+) -> Converted:
     """The logits are `weight` `[classes, readings]` times the readings, plus `bias`."""
     features: list[Feature] = []
     parts = []
@@ -133,11 +155,11 @@ def _linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame
         cells = frame.iloc[:, column]
         levels = _levels_of(own, cells)
         if levels is not None:
-            coded = _levels(cells, levels, own)
+            coded = _levels(cells, levels, own).widened(earlier)
             features.append(coded.feature)
             values = np.nan_to_num(logits(coded.examples))
         else:
-            scalar = Scalar.fit(cells, _numeric_type(cells))
+            scalar = widened(Scalar.fit(cells, _numeric_type(cells)), earlier)
             values = logits(np.array([scalar.mean, scalar.mean + scalar.scale, np.nan]))
             # Missing values have a flag wherever the steps fill them in.
             flagged = scalar.flagged or bool(own and np.isfinite(values).all())
@@ -146,6 +168,9 @@ def _linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame
         bias = bias + values[:, 0]  # where all of the column's features are zero
         parts.append(values[:, 1:] - values[:, :1])
 
+    features = completed(features, earlier)
+    unread = sum(len(feature.names) for feature in features[len(parts) :])
+    parts.append(np.zeros((len(weight), unread)))
     blocks = (feature.encode(frame[feature.column])[0] for feature in features)
     largest = np.concatenate([np.abs(block).max(0) for block in blocks]).astype(np.float32)
     grid = Grid.fit(torch.from_numpy(largest)[None])
@@ -153,7 +178,13 @@ def _linear(weight: np.ndarray, bias: np.ndarray, readings: list[Reading], frame
     return Converted(features, LinearLogits(grid, directions.weight, directions.unit, torch.from_numpy(bias)))
 
 
-def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order: list[int]) -> Converted:
+def _trees(
+    booster: Booster,
+    readings: list[Reading],
+    frame: pd.DataFrame,
+    order: list[int],
+    earlier: Sequence[Feature],
+) -> Converted:
     """Every test becomes one on a column's codes. `order` picks the classes from the booster's own."""
     readings = [_as_read(booster, place, reading) for place, reading in enumerate(readings)]
     tests: dict[int, list[RawTest]] = defaultdict(list)
@@ -164,7 +195,9 @@ def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order
 
     booster.trees(collect)
     coded = [
-        _coded(frame.iloc[:, column], [(readings[place], tests[place]) for place in places], booster)
+        _coded(frame.iloc[:, column], [(readings[place], tests[place]) for place in places], booster).widened(
+            earlier
+        )
         for column, places in _places(readings, frame).items()
     ]
     features: list[Feature] = [each.feature for each in coded]
@@ -190,7 +223,7 @@ def _trees(booster: Booster, readings: list[Reading], frame: pd.DataFrame, order
         forest = compile_forest([(first + outputs)[label] for label in order], columns, steps)
     except DerandError:
         raise Unconvertible(f"its trees would take over {MAX_MASK_BYTES // 2**20} MB as tables") from None
-    return Converted(features, TreeLogits(forest))
+    return Converted(completed(features, earlier), TreeLogits(forest))
 
 
 def last_at_most(rising: Callable[[np.ndarray], np.ndarray], limits: np.ndarray) -> np.ndarray:
@@ -305,7 +338,7 @@ def _coded(cells: pd.Series, used: list[tuple[Reading, list[RawTest]]], booster:
     distinct = np.unique(np.concatenate(edges))
     distinct = distinct[distinct < np.inf]
     feature = Ranks(str(cells.name), type, distinct.tolist(), float(present.min()), float(present.max()))
-    return _Coded(feature, np.array([np.nan, *distinct, np.inf]))
+    return _Coded.ranked(feature)
 
 
 def _categories(test: RawTest) -> list[Any]:

@@ -9,19 +9,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from derand_torch.distillation.one_cut import Plain, Trees, Weights
+from derand_torch.distillation.one_cut import Scorer, Trees, Weights
 from derand_torch.distillation.plain_trees import leaves_of
 from derand_torch.fitting.boosted.trees import Node, Split, goes_left, splits_of
 
 _BLOCK_NUMBERS = 2**22
 
 
-def contributions(model: Plain, x: Tensor, columns: Sequence[Sequence[int]]) -> tuple[np.ndarray, float]:
-    """`[rows, columns]` for columns with these features, and the training rows' mean margin. They add up."""
+def contributions(scorer: Scorer, x: Tensor, columns: Sequence[Sequence[int]]) -> tuple[np.ndarray, float]:
+    """`[rows, columns]` for columns with these features, and the training rows' mean sum. They add up."""
     owner = {feature: column for column, features in enumerate(columns) for feature in features}
     parts = np.zeros((len(columns), len(x)))
-    add = _add_trees if isinstance(model.scorer, Trees) else _add_weights
-    return parts.T, add(model.scorer, x, owner, parts) - model.cut  # type: ignore[arg-type]
+    add = _add_trees if isinstance(scorer, Trees) else _add_weights
+    return parts.T, add(scorer, x, owner, parts)  # type: ignore[arg-type]
 
 
 def _add_weights(scorer: Weights, x: Tensor, owner: dict[int, int], parts: np.ndarray) -> float:

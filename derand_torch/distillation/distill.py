@@ -9,10 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from derand_torch.distillation.forests import forest_candidates
-from derand_torch.distillation.linear import label_candidates, member_candidates
+from derand_torch.distillation.forests import forest_candidates, label_trees
+from derand_torch.distillation.linear import label_candidates, member_candidates, member_weights
 from derand_torch.distillation.monotone import Order, orders_of
-from derand_torch.distillation.one_cut import OneCut
+from derand_torch.distillation.one_cut import Cut, OneCut, Scorer, Trees, Weights
 from derand_torch.distillation.shortcomings import is_constant, shortcoming
 from derand_torch.distillation.steering import Shortfall, Steering
 from derand_torch.distillation.task import Candidate, Task
@@ -61,24 +61,21 @@ class Distill(Strategy):
         object.__setattr__(bound, "_blanks", tuple(_blank_codes(schema)))
         return bound
 
-    def fit(self, ensemble: Ensemble, data: FitData) -> OneCut:
-        members = ensemble.members
-        check_output(members.output)
-        compiled = data.require_compiled(self.name)
-        task = self._task(members, data)
-        steering = task.steering
-        stochastic = compiled.terms(ensemble.expected(count_members(members, compiled, data.rows)))
-        violation, loss = steering.shortfall(stochastic)
-        chosen = _best(_candidates(task, ensemble), steering, Shortfall(violation, loss + self.tolerance))
-
+    def fit(self, ensemble: Ensemble, data: FitData) -> Cut:
+        task, chosen = self.choose(ensemble, data)
         scorer = chosen.build()
         scores = scorer.sums(task.x) + chosen.surprise
-        model = OneCut(scorer, steering.best_cut(scores))
-        margins = scores - model.cut
-        model.origin = {"note": chosen.note, "calibration": [_link(margins, task, members, data.rows)]}
-        if message := shortcoming(margins, task, ensemble, data, stochastic):
-            warnings.warn(message, DerandWarning, stacklevel=2)
-        return model.to(members.source.device)
+        cut = task.steering.best_cut(scores)
+        model = cut_model(scorer, cut, scores - cut, task, ensemble, data)
+        model.origin = {**model.origin, "note": f"holds {chosen.note}"}
+        return model
+
+    def choose(self, ensemble: Ensemble, data: FitData) -> tuple[Task, Candidate]:
+        check_output(ensemble.members.output)
+        task = self._task(ensemble.members, data)
+        violation, loss = _of_ensemble(ensemble, task, data)
+        enough = Shortfall(violation, loss + self.tolerance)
+        return task, _best(_candidates(task, ensemble), task.steering, enough)
 
     def _task(self, members: Members, data: FitData) -> Task:
         if not isinstance(members.bank, Heads | LinearBank):
@@ -94,6 +91,30 @@ class Distill(Strategy):
         )
         x = rows.features(members.grid.width).cpu()
         return Task(x, weight, steering, probabilities, self._orders, self._unread, dict(self._blanks))
+
+
+def cut_model(
+    scorer: Scorer, cut: float, margins: Tensor, task: Task, ensemble: Ensemble, data: FitData
+) -> Cut:
+    """With its score's curve, and a warning if it falls short. `margins` are as the `task` measures it."""
+    model = (OneCut if isinstance(scorer, Trees | Weights) else Cut)(scorer, cut)
+    model.origin = {"calibration": [_link(margins, task, ensemble.members, data.rows)]}
+    if message := shortcoming(margins, task, ensemble, data, _of_ensemble(ensemble, task, data)):
+        warnings.warn(message, DerandWarning, stacklevel=3)
+    return model.to(ensemble.members.source.device)
+
+
+def _of_ensemble(ensemble: Ensemble, task: Task, data: FitData) -> Shortfall:
+    compiled = task.steering.compiled
+    tables = count_members(ensemble.members, compiled, data.rows)
+    return task.steering.shortfall(compiled.terms(ensemble.expected(tables)))
+
+
+def plain_scorer(members: Members, x: Tensor) -> Scorer:
+    """The trees or the weights of a run's unconstrained model, whose training rows are `x`."""
+    if isinstance(members.bank, Heads):
+        return label_trees(members.bank.scorer, x)
+    return member_weights(members, x)
 
 
 def check_output(output: Output) -> None:
@@ -142,9 +163,8 @@ def _best(series: Iterable[Iterable[Candidate]], steering: Steering, enough: Sho
     tried = []
     for candidates in series:
         for corrections, candidate in enumerate(candidates):
-            scores = candidate.sums + candidate.surprise
-            margins = scores - steering.best_cut(scores)
-            shortfall = Shortfall(*map(max, steering.shortfall(steering.terms(margins)), enough))
+            margins = candidate.scores - steering.best_cut(candidate.scores)
+            shortfall = Shortfall(*map(max, steering.judge(margins), enough))
             if shortfall == enough:
                 return candidate
             tried.append((shortfall, candidate))

@@ -23,7 +23,8 @@ from derand_torch.fitting.boosted.trees import Node, PlainForest, Split, compile
 from derand_torch.kernels.forest import LEAVES, Columns
 from derand_torch.kernels.heads import CellProbabilities, ScoreColumn, TreeLogits
 
-_TREES = 20  # of a correction
+CORRECTION_TREES = 20
+
 _RATE = 0.4
 _PARTS = 5  # runs of its trees that get a scale of their own. More would fit the noise of the counts
 _MONOTONE_TREES = 120  # of a forest that takes the label's place
@@ -50,22 +51,20 @@ def forest_candidates(task: Task, scorer: CellProbabilities, rounds: int) -> Ite
     label = _Forest(margin_trees(plain), sums, task.surprise(sums, scorer.odds))
     is_users = isinstance(scorer.label, TreeLogits)
     read = {split.column for tree in label.trees for split in splits_of(tree)} if is_users else None
-    corrector = _Corrector(task, plain, read)
+    corrector = ForestCorrector(task, plain, read)
     if not is_users:
         label = corrector.forest(corrector.merged(label.trees), label.surprise)
-
-    def corrections(forest: _Forest, origin: str) -> Iterator[Candidate]:
-        own = len(forest.trees)
-        for done in range(rounds + 1):
-            forest = corrector.corrected(forest) if done else forest
-            build = partial(corrector.scorer, forest)
-            note = f"{origin}, and {len(forest.trees) - own} more for the constraints" if done else origin
-            yield Candidate(build, forest.sums, forest.surprise, note)
-
     if corrector.is_monotone(label.trees):
-        yield corrections(label, "the label's trees")
+        yield corrector.candidates(label, rounds, "the label's trees")
     if task.orders:
-        yield corrections(corrector.relearnt(label), "monotone trees in place of the label's")
+        yield corrector.candidates(
+            corrector.relearnt(label), rounds, "monotone trees in place of the label's"
+        )
+
+
+def label_trees(scorer: CellProbabilities, x: Tensor) -> Trees:
+    plain, _ = _label_forest(scorer, x)
+    return Trees.of(margin_trees(plain), plain.columns, plain.steps, x)
 
 
 def margin_trees(plain: PlainForest) -> list[Node]:
@@ -74,17 +73,21 @@ def margin_trees(plain: PlainForest) -> list[Node]:
     return [tree for tree in (*positive, *(scaled(tree, -1) for tree in negative)) if tree != 0.0] or [0.0]
 
 
-class _Corrector:
+class ForestCorrector:
     """Grows trees on the label forest's columns, of which it may use those in `read`, or else all."""
 
-    def __init__(self, task: Task, plain: PlainForest, read: set[int] | None) -> None:
+    def __init__(
+        self, task: Task, plain: PlainForest, read: set[int] | None, count: int = CORRECTION_TREES
+    ) -> None:
         self.task = task
+        self.count = count
         runs = [order.features for order in task.orders if order.is_run]
-        added = [[run.start, len(run)] for run in runs]
+        added = [[run.start, len(run)] for run in runs if run not in plain.columns.spans()]
         self.columns = Columns(plain.columns.numbers, plain.columns.runs + added)
-        self.steps = np.concatenate([plain.steps, np.ones(len(runs))])
+        self.steps = np.concatenate([plain.steps, np.ones(len(added))])
         spans = self.columns.spans()
-        self.orders: dict[int, Order] = {spans.index(order.features): order for order in task.orders}
+        by_span: dict[range, Order] = {order.features: order for order in task.orders}
+        self.orders = {column: by_span[span] for column, span in enumerate(spans) if span in by_span}
         # A run is monotone only if it is read whole.
         self.pieces = {spans.index(range(feature, feature + 1)) for run in runs for feature in run}
         self.unread = [
@@ -105,6 +108,13 @@ class _Corrector:
     def forest(self, trees: list[Node], surprise: Tensor) -> _Forest:
         return _Forest(trees, compile_forest([trees], self.columns, self.steps)(self.task.x)[:, 0], surprise)
 
+    def candidates(self, forest: _Forest, rounds: int, origin: str) -> Iterator[Candidate]:
+        own = len(forest.trees)
+        for done in range(rounds + 1):
+            forest = self.corrected(forest) if done else forest
+            note = f"{origin}, and {len(forest.trees) - own} more for the constraints" if done else origin
+            yield Candidate(partial(self.scorer, forest), forest.sums, forest.surprise, note)
+
     def is_monotone(self, trees: Sequence[Node]) -> bool:
         if any(split.column in self.pieces for tree in trees for split in splits_of(tree)):
             return False
@@ -115,7 +125,7 @@ class _Corrector:
 
     def corrected(self, forest: _Forest) -> _Forest:
         scale, shift = self._ideal(forest)
-        baseline, *trees = self._regress(shift, scale * forest.sums + shift, _TREES, _RATE)
+        baseline, *trees = self.regress(shift, scale * forest.sums + shift, self.count, _RATE)
         runs = [trees[run[0] : run[-1] + 1] for run in np.array_split(np.arange(len(trees)), _PARTS)]
         sums = torch.column_stack([forest.sums, compile_forest(runs, self.columns, self.steps)(self.task.x)])
         parts = torch.column_stack([sums, torch.ones(len(sums))])
@@ -132,7 +142,7 @@ class _Corrector:
     def relearnt(self, forest: _Forest) -> _Forest:
         scale, shift = self._ideal(forest)
         margins = scale * forest.sums + shift
-        trees = self._regress(margins, margins, _MONOTONE_TREES, _MONOTONE_RATE)
+        trees = self.regress(margins, margins, _MONOTONE_TREES, _MONOTONE_RATE)
         return self.forest(trees, scale * forest.surprise)
 
     def _ideal(self, forest: _Forest) -> tuple[float, Tensor]:
@@ -148,7 +158,7 @@ class _Corrector:
         factors = steering.steer(parts, start, is_floored=torch.arange(len(start)) == 0)
         return factors[0].item(), parts[:, 1:] @ factors[1:]
 
-    def _regress(self, target: Tensor, margins: Tensor, count: int, rate: float) -> list[Node]:
+    def regress(self, target: Tensor, margins: Tensor, count: int, rate: float) -> list[Node]:
         """A constant, and then `count` trees."""
         from sklearn.ensemble import HistGradientBoostingRegressor
 

@@ -17,6 +17,7 @@ from derand_torch.distillation.task import Candidate, Task
 from derand_torch.kernels.heads import CellProbabilities, LinearLogits
 from derand_torch.kernels.inputs import chunks
 from derand_torch.kernels.linear_bank import LinearBank
+from derand_torch.kernels.members import Members
 from derand_torch.kernels.projection import Directions, Grid
 from derand_torch.rates.cells import add_up
 from derand_torch.solvers.ensemble import Ensemble
@@ -32,28 +33,31 @@ def label_candidates(task: Task, scorer: CellProbabilities, rounds: int) -> Iter
     start = positive - negative
     log_odds = Weights.of(start, label.grid, task.x).sums(task.x) + label.bias.diff()
     surprise = task.surprise(log_odds, scorer.odds)
-    yield _Corrector(task, label.grid, start[None]).candidates(start, surprise, rounds)
+    yield LinearCorrector(task, label.grid, start[None]).candidates(start, surprise, rounds)
+
+
+def member_weights(members: Members, x: Tensor) -> Weights:
+    """Of the first."""
+    return Weights.of(_vectors(members)[0], members.grid, x)
 
 
 def member_candidates(task: Task, ensemble: Ensemble, rounds: int) -> Iterator[Iterator[Candidate]]:
     """From the mean of linear members, and then from the best member of the pool."""
     members = ensemble.members
-    assert isinstance(members.bank, LinearBank)
     grid = Grid(members.grid.scale.cpu(), members.grid.bits)
-    vectors = _coefficients(members.bank.directions, members.grid)[members.source.cpu()]
+    vectors = _vectors(members)
     starts = [ensemble.weights.cpu().double() @ vectors]
     if (pool := ensemble.pool) is not None:
-        assert isinstance(pool.members.bank, LinearBank)
-        of_pool = _coefficients(pool.members.bank.directions, members.grid)[pool.members.source.cpu()]
+        of_pool = _vectors(pool.members)
         varied = of_pool.any(1).nonzero()[:, 0].tolist()
         best = min(varied, key=lambda index: task.steering.shortfall(pool.terms[index]), default=0)
         starts.append(of_pool[best])
-    corrector = _Corrector(task, grid, torch.cat([vectors, torch.stack(starts)]))
+    corrector = LinearCorrector(task, grid, torch.cat([vectors, torch.stack(starts)]))
     for start in starts:
         yield corrector.candidates(start, torch.zeros(len(task.x), dtype=torch.float64), rounds)
 
 
-class _Corrector:
+class LinearCorrector:
     """Changes only those weights that one of the `known` vectors uses. It may also move along those."""
 
     def __init__(self, task: Task, grid: Grid, known: Tensor) -> None:
@@ -82,6 +86,14 @@ class _Corrector:
             note = "one vector of weights" + ", corrected for the constraints" * bool(done)
             yield Candidate(build, build().sums(self.task.x), surprise, note)
 
+    def regress(self, margins: Tensor) -> Tensor:
+        """The weights whose scores are closest to the `margins` near zero, but for a constant."""
+        covariance, weighted = self._moments(margins)
+        used = self.is_free | self.is_ordered
+        with_margins = margins[self.task.sample] @ weighted[:, used]
+        solved = torch.linalg.solve(covariance[used][:, used], with_margins)
+        return covariance.new_zeros(len(used)).masked_scatter(used, solved)
+
     def _made_monotone(self, weights: Tensor, surprise: Tensor) -> Tensor:
         """The monotone weights whose scores are closest near the cut."""
         from scipy.optimize import lsq_linear
@@ -100,7 +112,10 @@ class _Corrector:
     def _corrected(self, weights: Tensor, surprise: Tensor) -> tuple[Tensor, Tensor]:
         steering = self.task.steering
         free = self.is_free
-        covariance, with_cells = self._moments(self._margins(weights, surprise))
+        margins = self._margins(weights, surprise)
+        covariance, weighted = self._moments(margins)
+        held, cells = steering.cells[self.task.sample].unique(return_inverse=True)
+        with_cells = add_up(weighted, cells, len(held))
         to_cells = torch.zeros_like(with_cells)
         to_cells[:, free] = torch.linalg.solve(covariance[free][:, free], with_cells[:, free].T).T
         basis = torch.cat([(weights * ~self.is_ordered)[None], self.rises, to_cells, self.known * free])
@@ -125,7 +140,7 @@ class _Corrector:
         return torch.cat([block.double() @ vectors.T for block in chunks(self.task.x)])
 
     def _moments(self, margins: Tensor) -> tuple[Tensor, Tensor]:
-        """Near the cut: the features' covariance, with a ridge, and their covariance with each cell."""
+        """Near the cut: the features' covariance, with a ridge, and the features centred and weighted."""
         rows = self.task.sample
         weight = closeness(margins[rows]) * self.task.weight[rows]
         weight /= weight.sum()
@@ -135,8 +150,12 @@ class _Corrector:
         covariance = weighted.T @ x
         ranges = (x.amax(0) - x.amin(0)).minimum(4 * x.std(0, correction=0) + 1)
         covariance += torch.diag(_RIDGE / len(x) * (ranges / 4).square() + 1e-12)
-        held, cells = self.task.steering.cells[rows].unique(return_inverse=True)
-        return covariance, add_up(weighted, cells, len(held))
+        return covariance, weighted
+
+
+def _vectors(members: Members) -> Tensor:
+    assert isinstance(members.bank, LinearBank)
+    return _coefficients(members.bank.directions, members.grid)[members.source.cpu()]
 
 
 def _coefficients(directions: Directions, grid: Grid) -> Tensor:

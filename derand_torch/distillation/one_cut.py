@@ -103,7 +103,7 @@ class Weights(Scorer, tag="weights"):
         return sums[:, 0]
 
 
-class OneCut(Vote, tag="one_cut"):
+class Cut(Vote, tag="cut"):
     """Accepts a row whose sum is above the `cut`. To the rest of the package it is an ensemble of one."""
 
     format_version = 3
@@ -129,6 +129,10 @@ class OneCut(Vote, tag="one_cut"):
     def margins(self, x: Tensor) -> Tensor:
         """Above zero exactly for the accepted rows."""
         return self.scorer.sums(x.to(self.weights.device, torch.float32)) - self.cut
+
+
+class OneCut(Cut, tag="one_cut"):
+    """A cut whose scorer is `Trees` or `Weights`."""
 
 
 @dataclass(frozen=True)

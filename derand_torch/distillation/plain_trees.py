@@ -45,6 +45,15 @@ def merged(tree: Node, alike: Mapping[int, np.ndarray]) -> Node:
     return Split(tree.column, test, merged(tree.left, alike), merged(tree.right, alike))
 
 
+def renumbered(tree: Node, places: Sequence[int]) -> Node:
+    """With each column at its entry in `places`."""
+    if not isinstance(tree, Split):
+        return tree
+    return Split(
+        places[tree.column], tree.test, renumbered(tree.left, places), renumbered(tree.right, places)
+    )
+
+
 def packed(trees: Sequence[Node]) -> dict[str, Tensor]:
     """As flat arrays, which docs/format.md describes. Leaves are rounded to whole `UNIT`s."""
     nodes = [node for tree in trees for node in nodes_of(tree)]

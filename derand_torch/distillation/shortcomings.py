@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from derand_torch.distillation.steering import Shortfall
 from derand_torch.distillation.task import Task
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.expressions import Sum
@@ -15,14 +16,13 @@ _NOTICEABLE_LOSS = 0.005
 
 
 def shortcoming(
-    margins: Tensor, task: Task, ensemble: Ensemble, data: FitData, stochastic: Tensor
+    margins: Tensor, task: Task, ensemble: Ensemble, data: FitData, possible: Shortfall
 ) -> str | None:
-    """If the cut misses a constraint that the `stochastic` model meets, or meets it only as a constant."""
+    """If the cut misses a constraint that the ensemble meets, or meets it only as a constant."""
     steering = task.steering
     compiled = steering.compiled
     terms = steering.terms(margins)
     own = steering.shortfall(terms)
-    possible = steering.shortfall(stochastic)
     tolerable = possible.loss + _NOTICEABLE_LOSS * compiled.goal_size
     if possible.violation > 0 or not (own.violation > 0 or (is_constant(margins) and own.loss > tolerable)):
         return None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from derand_torch.rates.cells import ROWS, add_up
 from derand_torch.rates.compiled import CompiledProblem
@@ -38,6 +39,8 @@ class Shortfall(NamedTuple):
 class Steering:
     """A problem on some rows, which it knows only by their margins."""
 
+    stops_when_met = False
+
     def __init__(self, compiled: CompiledProblem, labels: Labels) -> None:
         self.compiled = compiled
         self.cells = compiled.cells(labels)
@@ -50,13 +53,16 @@ class Steering:
     def shortfall(self, terms: Tensor) -> Shortfall:
         return Shortfall(max(0.0, self.compiled.violation(terms).item()), self.compiled.loss(terms).item())
 
+    def judge(self, margins: Tensor) -> Shortfall:
+        return self.shortfall(self.terms(margins))
+
     def best_cut(self, scores: Tensor, constrained: bool = True) -> float:
         """By the violation, then the loss. It lies midway between two of the scores, or beyond all."""
         cuts = Cuts(scores, self.cells, len(self._row_counts), self.weight)
         edges = torch.cat([scores.new_zeros(1), cuts.edges])  # those skip some scores, and `steer` aims at 0
         terms = self._terms(torch.cat([self._accepted(scores)[None], cuts.accepted]))
         violations = self.compiled.violation(terms).clamp(min=0) * constrained
-        losses = self.compiled.loss(terms).nan_to_num(torch.inf)
+        losses = self._cut_losses(scores, edges, terms)
         edge = edges[losses.where(violations == violations.min(), torch.inf).argmin()]
         above = scores > edge
         if above.all() or not above.any():
@@ -70,13 +76,21 @@ class Steering:
         for allowed in np.geomspace(radius, _LAST_RADIUS, _STEPS):
             margins = parts @ factors
             accepted = self._accepted(margins)
-            tried.append((self.shortfall(self._terms(accepted)), factors))
+            tried.append((self.judge(margins), factors))
+            if self.stops_when_met and tried[-1][0].violation == 0:
+                break
             directions, slopes, density = self._linearised(parts, margins)
             terms = self._terms(torch.cat([accepted[None], accepted + _NUDGE * slopes]))
             step = self._step(terms, factors[is_floored], directions[is_floored], allowed, density)
             factors = factors + directions @ step
             factors = factors.where(~is_floored, factors.clamp(min=0))
         return min(tried, key=lambda pair: pair[0])[1]
+
+    def _cut_losses(self, scores: Tensor, edges: Tensor, terms: Tensor) -> Tensor:
+        return self.compiled.loss(terms).nan_to_num(torch.inf)
+
+    def _goal(self, terms: Tensor) -> Tensor:
+        return self.compiled.loss(terms) / self.compiled.goal_size
 
     def _accepted(self, margins: Tensor) -> Tensor:
         return add_up(self.weight * (margins > 0), self.cells, len(self._row_counts))
@@ -111,9 +125,7 @@ class Steering:
 
         compiled = self.compiled
         forms = compiled.excess(terms[0]).nan_to_num(-torch.inf).argsort(descending=True)[:_MOST_FORMS]
-        values = torch.cat(
-            [compiled.loss(terms)[:, None] / compiled.goal_size, compiled.excess(terms, forms)], 1
-        )
+        values = torch.cat([self._goal(terms)[:, None], compiled.excess(terms, forms)], 1)
         slopes = ((values[1:] - values[0]) / _NUDGE).nan_to_num(0.0, 0.0, 0.0)
         sizes = lifts.norm(dim=1)
         gradient = slopes[:, 0].numpy()
@@ -130,6 +142,29 @@ class Steering:
             shrink = max(2.0, length / radius / 2)
             pull /= shrink
             penalty /= shrink
+
+
+class Nearest(Steering):
+    """The same constraints, where the loss is the weight of the rows that are not decided as `wanted`."""
+
+    stops_when_met = True
+
+    def __init__(self, steering: Steering, wanted: Tensor) -> None:
+        vars(self).update(vars(steering))
+        self.wanted = wanted
+
+    def judge(self, margins: Tensor) -> Shortfall:
+        missed = self.weight[(margins > 0) != self.wanted].sum()
+        return super().judge(margins)._replace(loss=missed.item())
+
+    def _cut_losses(self, scores: Tensor, edges: Tensor, terms: Tensor) -> Tensor:
+        ranked = scores.sort()
+        declining = torch.where(self.wanted, self.weight, -self.weight)[ranked.indices].cumsum(0)
+        return pad(declining, (1, 0))[torch.searchsorted(ranked.values, edges, right=True)]
+
+    def _goal(self, terms: Tensor) -> Tensor:
+        """None, so each step is the shortest that meets the limits."""
+        return terms.new_zeros(len(terms))
 
 
 def soft_width(margins: Tensor, share: float) -> float:

@@ -63,3 +63,7 @@ class Candidate(NamedTuple):
     sums: Tensor
     surprise: Tensor
     note: str
+
+    @property
+    def scores(self) -> Tensor:
+        return self.sums + self.surprise

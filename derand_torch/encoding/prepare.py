@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from derand_torch.encoding.bands import require_rows_in_bands
 from derand_torch.encoding.derived import banded, label_column
+from derand_torch.encoding.features import Feature
+from derand_torch.encoding.inheritance import completed, widened
 from derand_torch.encoding.labelling import labelled, labels_in, sources_in
 from derand_torch.encoding.roles import Roles, assign_roles, fit_attributes, fit_features
 from derand_torch.encoding.schema import GROUP, Schema, with_missing
@@ -35,7 +37,7 @@ from derand_torch.encoding.summary import (
     check_weights,
     summarise,
 )
-from derand_torch.encoding.target import banded_target, fit_target, unlabelled
+from derand_torch.encoding.target import Target, banded_target, fit_target, unlabelled
 from derand_torch.errors import DerandError, nearest
 from derand_torch.rates.problem import Problem
 from derand_torch.solvers.rows import Rows
@@ -75,6 +77,7 @@ def prepare(
     key: str | None = None,
     fractions: Sequence[float] = SHARES,
     merge_validation: bool = False,
+    inherit: Callable[[Target, list[str]], list[Feature]] | None = None,
     scratch: Path | None = None,
 ) -> Dataset:
     """Split a source, fit its encoding on the training rows, and encode every row.
@@ -82,6 +85,7 @@ def prepare(
     `columns` become attributes under their names, and so do `references`, which hold earlier decisions.
     `min_group_size` defaults to 50 rows, or a twentieth of a table that has under 1,000.
     `merge_validation` trains on the validation rows too, and leaves the test rows as they are.
+    `inherit` gives the features of an earlier model for the target and the columns, which the encoding keeps.
     """
     if use_groups and not source.groups:
         raise DerandError("dataset.use_groups needs group columns. Set dataset.groups=[column].")
@@ -154,6 +158,9 @@ def prepare(
     schema.features, left_out, doubts = fit_features(
         source, roles, sample, in_train, y.numpy()[sampled[in_train]]
     )
+    if inherit:
+        earlier = inherit(target, [feature.column for feature in schema.features])
+        schema.features = completed([widened(feature, earlier) for feature in schema.features], earlier)
     doubts += check_blindness(schema, source, roles, header)
     if not schema.features:
         doubts.append("No column is left as a feature.")

@@ -129,6 +129,17 @@ class Schema:
             start, end = end, end + len(feature.names)
             yield feature, range(start, end)
 
+    @property
+    def features_by_column(self) -> dict[str, list[int]]:
+        """The places of each raw column's features."""
+        columns: dict[str, list[int]] = {}
+        for feature, places in self.placed_features():
+            columns.setdefault(feature.column, []).extend(places)
+        if self.use_groups:
+            raw = map(self.raw_column, self.attributes[GROUP].columns)
+            columns.setdefault(" & ".join(raw), []).extend(self.group_features)
+        return columns
+
     def read(
         self, path: str | Path, options: ReadOptions = DETECT, labelled: bool = False
     ) -> Iterator[pd.DataFrame]:

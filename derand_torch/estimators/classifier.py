@@ -26,12 +26,13 @@ from derand_torch.distillation.distill import Distill
 from derand_torch.encoding.features import Feature
 from derand_torch.encoding.frames import as_frame, require_few_categories, typed_feature
 from derand_torch.encoding.group_probabilities import no_confidence
+from derand_torch.encoding.inheritance import completed, widened
 from derand_torch.encoding.intake import columns_in, require_same_order
 from derand_torch.encoding.labelling import for_training, positive_last, require_labels
 from derand_torch.encoding.schema import Schema, one_hot_runs
 from derand_torch.encoding.target import MAX_CLASSES
 from derand_torch.errors import DerandError, DerandWarning, nearest
-from derand_torch.estimators import distilling, pickling
+from derand_torch.estimators import distilling, pickling, retraining
 from derand_torch.estimators.score_members import Elsewhere
 from derand_torch.estimators.unconverted import UnconvertedModel, are_texts, words_in
 from derand_torch.fitting import pipeline
@@ -44,6 +45,7 @@ from derand_torch.kernels.inputs import Inputs
 from derand_torch.rates.expressions import Rate
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Constraints, Problem, named_columns
+from derand_torch.retraining.retrain import Retrain
 from derand_torch.saving.model import Model
 from derand_torch.saving.reasons import reference_of
 from derand_torch.solvers.rows import Batch, Rows
@@ -76,6 +78,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         monotone: By column, 1 if a greater value may only raise the score, or -1. `Distill` keeps to it.
         min_group: Groups with fewer rows are left out of the constraints and of verdicts.
         blank_is_group: If not, rows whose group is blank count for the objective alone.
+        previous: The model to retrain from: a saved folder, or a fitted or loaded model.
+        max_flips: The largest share of the `previous` model's decisions that may change.
 
     Attributes:
         classes_: The labels, sorted.
@@ -101,6 +105,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         monotone: Mapping[Any, int] | None = None,
         min_group: int = 0,
         blank_is_group: bool = True,
+        previous: Any = None,
+        max_flips: float | None = None,
     ) -> None:
         self.estimator = estimator
         self.constraints = constraints
@@ -113,6 +119,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.monotone = monotone
         self.min_group = min_group
         self.blank_is_group = blank_is_group
+        self.previous = previous
+        self.max_flips = max_flips
 
     def fit(
         self,
@@ -137,6 +145,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not isinstance(strategy, Strategy):
             raise DerandError(f"{strategy!r} is not a strategy. Pass one such as dr.VarBin().")
         confidence = optional("confidence", self.confidence)
+        previous = retraining.previous_model(self.previous, strategy, self.max_flips)
         _require_taker(self.estimator, fit_params)
         require_same_order(
             X=X,
@@ -157,12 +166,18 @@ class Classifier(ClassifierMixin, BaseEstimator):
             problem, y, classes, groups, sample_weight, group_probabilities
         )
         _warn_if_read(schema, problem, frame)
-        distilling.check(strategy, self.estimator, self.monotone, frame, len(classes))
+        earlier = previous.features_for(schema.target, frame.columns) if previous else []
+        distilling.check(
+            Distill() if previous else strategy, self.estimator, self.monotone, frame, len(classes)
+        )
 
         own, of_label = self._own_model(X, classes, labels, schema, seed, fit_params)
-        converted = own and _converted(own, X, schema)
-        label, schema.features = _label_model(converted, frame, len(classes))
+        converted = own and _converted(own, X, schema, earlier)
+        label, schema.features = _label_model(converted, frame, len(classes), earlier)
         strategy = distilling.for_table(strategy, schema, self.monotone, own, converted)
+        if previous:
+            distilling.require_converted(converted)
+            strategy = Retrain(strategy, previous, self.max_flips, schema)
         rows, of_label = _rows(schema, frame, labels, of_label, problem)
         recipe = ScorerRecipe(one_hot_runs(schema), label)
         heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
@@ -200,6 +215,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def contributions(self, X: Any) -> pd.DataFrame:
         """With `Distill`: each column's part in each row's margin, and the baseline. They add up to it."""
         return self._fitted_model().contributions(self._checked(X))
+
+    def __sklearn_clone__(self) -> Self:
+        """Cloning would unfit a `previous` Classifier."""
+        unchained = object.__new__(type(self))
+        vars(unchained).update(vars(self), previous=None)
+        return BaseEstimator.__sklearn_clone__(unchained).set_params(previous=self.previous)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.packed(super().__getstate__())
@@ -312,21 +333,24 @@ def _require_taker(estimator: Any, fit_params: dict[str, Any]) -> None:
         )
 
 
-def _converted(own: user_estimator.OwnModel, X: Any, schema: Schema) -> Converted | str:
+def _converted(
+    own: user_estimator.OwnModel, X: Any, schema: Schema, earlier: list[Feature]
+) -> Converted | str:
     """The user's model as a kernel, or why it has no such form."""
     try:
-        return convert(own, X, schema)
+        return convert(own, X, schema, earlier)
     except Unconvertible as reason:
         return str(reason)
 
 
 def _label_model(
-    converted: Converted | str | None, frame: pd.DataFrame, classes: int
+    converted: Converted | str | None, frame: pd.DataFrame, classes: int, earlier: list[Feature]
 ) -> tuple[LabelModel | None, list[Feature]]:
     """The user's model of the label, if there is one, and the features of all models."""
     if isinstance(converted, Converted):
         return converted.kernel, converted.features
-    return Elsewhere(classes) if converted else None, [typed_feature(column) for _, column in frame.items()]
+    features = [widened(typed_feature(column), earlier) for _, column in frame.items()]
+    return Elsewhere(classes) if converted else None, completed(features, earlier)
 
 
 def _rows(

@@ -31,6 +31,11 @@ def check(strategy: Strategy, estimator: Any, monotone: Any, frame: pd.DataFrame
             raise cannot_distill("this estimator", reason) from None
 
 
+def require_converted(converted: Converted | str | None) -> None:
+    if isinstance(converted, str):
+        raise cannot_distill("this estimator", converted)
+
+
 def for_table(
     strategy: Strategy, schema: Schema, monotone: Any, own: OwnModel | None, converted: Converted | str | None
 ) -> Strategy:
@@ -40,9 +45,8 @@ def for_table(
         if directions or (own and directions_in(steps_of(own.estimator)[1])):
             warn_not_monotone(strategy.name)
         return strategy
-    if isinstance(converted, str):
-        raise cannot_distill("this estimator", converted)
-    inherited = converted.monotone if converted else Inherited()
+    require_converted(converted)
+    inherited = converted.monotone if isinstance(converted, Converted) else Inherited()
     for column, direction in directions.items():
         if inherited.directions.get(column) == -direction:
             raise DerandError(

@@ -40,4 +40,5 @@ def _along(curve: Curve, margin: Tensor) -> Tensor:
     slopes = torch.cat([overall, log_odds.diff() / knots.diff(), overall])
     piece = torch.bucketize(margin.contiguous(), knots)
     start = (piece - 1).clamp(min=0)
-    return (log_odds[start] + slopes[piece] * (margin - knots[start])).clamp(-30, 30).sigmoid()
+    at_margin = (log_odds[start] + slopes[piece] * (margin - knots[start])).clamp(-30, 30)
+    return 1 / (1 + (-at_margin).exp())  # the last bit of `sigmoid` depends on the row's place in the batch

@@ -4,6 +4,7 @@ Each leaf is one bit. For every column and bin, a mask has the bits of the leave
 The AND of a row's masks leaves one bit in each tree. Leaf values are integers, so their sum is exact.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,13 @@ class Columns(SavedModule, tag="columns"):
         for own, (start, width) in zip(places, runs, strict=True):
             own[start : start + width] = torch.arange(1, width + 1)
         self.register_buffer("places", places.T.to(numbers.device), persistent=False)
+
+    @staticmethod
+    def of_all(features: int, runs: Sequence[Sequence[int]]) -> "Columns":
+        """Every one of so many `features` that is in no run is a number."""
+        hot = {feature for start, width in runs for feature in range(start, start + width)}
+        numbers = [feature for feature in range(features) if feature not in hot]
+        return Columns(torch.tensor(numbers, dtype=torch.long), [list(run) for run in runs])
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.runs)

@@ -102,7 +102,7 @@ class Members(SavedModule, tag="members"):
 
     def project(self, inputs: Inputs, key: Tensor | None = None, *readers: nn.Module) -> ProjectedBatch:
         arguments = self._as_in_training(inputs)
-        own = () if isinstance(self.bank, NetworkBank) else (self.bank,)  # networks are long to search
+        own = (self.bank,) if isinstance(self.bank, LinearBank) else ()  # no other reads the projections
         batch = ProjectedBatch(self._identity_of(arguments), key, self.grid, *own, *readers)
         batch.arguments = arguments
         return batch

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from derand_torch.arguments import Whole
 from derand_torch.distillation.contributions import contributions
 from derand_torch.distillation.one_cut import OneCut, plain
-from derand_torch.encoding.schema import GROUP, Schema
+from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
 from derand_torch.kernels.deterministic import Deterministic, Explanation
 from derand_torch.kernels.inputs import Inputs
@@ -46,9 +46,11 @@ def reference_of(module: Deterministic, schema: Schema, x: Tensor) -> dict[str, 
 def contribution_table(module: Deterministic, schema: Schema | None, x: Tensor) -> pd.DataFrame:
     """Each raw column's part in a distilled model's margin, and then the baseline."""
     model = plain(module, "A table of contributions")
-    columns = _features_by_column(schema) if schema else {str(place): [place] for place in range(x.shape[1])}
-    parts, baseline = contributions(model, x, list(columns.values()))
-    return pd.DataFrame(np.column_stack([parts, np.full(len(x), baseline)]), columns=[*columns, BASELINE])
+    columns = schema.features_by_column if schema else {str(place): [place] for place in range(x.shape[1])}
+    parts, mean = contributions(model.scorer, x, list(columns.values()))
+    return pd.DataFrame(
+        np.column_stack([parts, np.full(len(x), mean - model.cut)]), columns=[*columns, BASELINE]
+    )
 
 
 @torch.no_grad()
@@ -62,7 +64,7 @@ def ordinary_values(module: Deterministic, schema: Schema, x: Tensor) -> list[li
     settings = sample[:_SETTINGS]
     places = [round(percentile * (len(sample) - 1)) for percentile in _PERCENTILES]
     ordinary = torch.zeros(len(places), x.shape[1])
-    for features in _features_by_column(schema).values():
+    for features in schema.features_by_column.values():
         values, held = sample[:, features].unique(dim=0, return_inverse=True)
         tried = settings.repeat(len(values), 1, 1)
         tried[:, :, features] = values[:, None]
@@ -88,7 +90,7 @@ def reason_columns(
             "This model was saved without the columns' ordinary values, which reasons are measured against. "
             "Train it again with `derand train`."
         )
-    columns = _features_by_column(schema)
+    columns = schema.features_by_column
     ordinary = torch.tensor(module.origin["ordinary"])
     size = max(256, _BLOCK_NUMBERS // max(x.shape[1], module.members.offsets.numel()))
     decisions = decided.decision if decided.decision.ndim == 1 else decided.decision[:, 0]
@@ -173,13 +175,3 @@ def _votes(module: Deterministic, x: Tensor) -> Tensor:
     """`[rows, members]`: each member's decision, by the first head if there are several."""
     votes = module.members.votes(Inputs((x,)))
     return votes if votes.ndim == 2 else votes[..., 0]
-
-
-def _features_by_column(schema: Schema) -> dict[str, list[int]]:
-    columns: dict[str, list[int]] = {}
-    for feature, places in schema.placed_features():
-        columns.setdefault(feature.column, []).extend(places)
-    if schema.use_groups:
-        raw = map(schema.raw_column, schema.attributes[GROUP].columns)
-        columns.setdefault(" & ".join(raw), []).extend(schema.group_features)
-    return columns

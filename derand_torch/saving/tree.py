@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import derand_torch.distillation.one_cut  # noqa: F401  (registers every part's tag)
+import derand_torch.retraining.anchored  # noqa: F401  (registers every part's tag)
 from derand_torch.errors import DerandError
 from derand_torch.kernels.network_bank import NetworkBank, SharedBank
 from derand_torch.kernels.saved_module import SavedModule

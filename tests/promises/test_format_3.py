@@ -27,3 +27,12 @@ def test_a_model_of_overlapping_columns_decides_as_it_did():
     rows = pd.read_csv(FOLDER / "overlapping.csv")
     decided = rows.pop("decision")
     assert dr.load(FOLDER / "models" / "overlapping").predict(rows).tolist() == decided.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::derand_torch.DerandWarning")
+@pytest.mark.parametrize("name", ["distilled_trees", "distilled_weights", "anchored"])
+def test_a_cut_decides_and_scores_as_it_did(name):
+    model = dr.load(FOLDER / "models" / name)
+    rows = pd.read_csv(FOLDER / "applicants.csv")
+    assert model.predict(rows).tolist() == rows[name].tolist()
+    assert model.predict_score(rows) == pytest.approx(rows[f"{name} score"], abs=1e-7)

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from derand_torch.app.output.moves import flips
 from derand_torch.app.output.recommendation import recommendation
 from derand_torch.app.output.verdict import cost, proven_violation, standings
 from derand_torch.app.output.wording import figure, number, signed
@@ -85,7 +86,7 @@ def _show_constraints(outcome: Outcome) -> None:
         say(f"- {more} more are in the report.")
     for caveat in outcome.certificate.caveats:
         say(f"Note: {caveat.text}")
-    say(cost(outcome))
+    say(f"{cost(outcome)} {flips(outcome)}".rstrip())
 
 
 def _results_table(outcome: Outcome) -> Table:

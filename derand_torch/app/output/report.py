@@ -14,13 +14,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.ticker import MaxNLocator
 
 from derand_torch import __version__
-from derand_torch.app.output import plots, verdict
+from derand_torch.app.output import moves, plots, verdict
 from derand_torch.app.output.canvas import side_by_side
 from derand_torch.app.output.recommendation import recommendation
 from derand_torch.app.output.verdict import words_of
 from derand_torch.app.output.wording import Words, capitalised, figure, number, signed
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.tasks import HistogramMatching, RocMatching
+from derand_torch.distillation.one_cut import OneCut
 from derand_torch.guarantees.verdicts import RateInterval
 from derand_torch.rates.expressions import Basic
 
@@ -38,6 +39,7 @@ _METHODS = {
     "draw": "one member, drawn once",
     "lsh": "near rows share a hash",
     "balanced": "clusters whose errors cancel",
+    "distill": "one score with one cut",
 }
 _TERMS = {
     "tpr": "true-positive rate",
@@ -82,6 +84,7 @@ def _render(outcome: Outcome, drawn: dict[str, list[bytes]], run_name: str) -> s
     chosen = {
         name: model.origin["chose"] for name, model in outcome.models.items() if "chose" in model.origin
     }
+    is_one_cut = isinstance(outcome.models[outcome.chosen], OneCut)
     template = _environment().get_template("report.html")
     return template.render(
         outcome=outcome,
@@ -95,6 +98,9 @@ def _render(outcome: Outcome, drawn: dict[str, list[bytes]], run_name: str) -> s
         use_of_groups=verdict.use_of_groups(outcome),
         standings=verdict.standings(outcome),
         rate_tables=rate_tables(outcome),
+        movers=moves.movers(outcome) if is_one_cut else [],
+        leanings=moves.leanings(outcome) if is_one_cut else [],
+        flips=moves.flips(outcome),
         about=_METHODS | chosen,
         results=[rows.to_dict("records") for _, rows in outcome.results.groupby("method", sort=False)],
         frontier=[list(rows.itertuples()) for _, rows in outcome.frontier.groupby("slack")],

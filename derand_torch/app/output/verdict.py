@@ -10,6 +10,7 @@ from torch import Tensor
 
 from derand_torch.app.output.wording import Words, figure, number
 from derand_torch.app.run.outcome import Outcome
+from derand_torch.distillation.one_cut import OneCut
 from derand_torch.encoding.schema import GROUP
 from derand_torch.guarantees.verdicts import Assessment, Check
 from derand_torch.rates.expressions import Constraint, Gap
@@ -198,6 +199,8 @@ def use_of_groups(outcome: Outcome) -> str:
     column = words_of(outcome).column(GROUP)
     if schema.use_groups:
         return f"It reads {column} to decide."
+    if isinstance(outcome.models[outcome.chosen], OneCut):
+        return f"Only its training used {column}."
     if outcome.config["model"]["name"] == "boosted" and outcome.compiled.problem.constraints:
         return f"It estimates {column} from the other columns, which some laws treat as using it."
     return ""

@@ -3,6 +3,7 @@
 import lightning as L
 from torch import nn
 
+from derand_torch.app.run.distilling import FOR_STRATEGY
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.settings.config import call_own
 from derand_torch.errors import DerandError
@@ -14,11 +15,10 @@ _NETWORKS = {"linear": Linear, "mlp": MLP}
 
 
 def build_module(setup: Setup, problem: Problem) -> L.LightningModule:
-    settings = dict(setup.config["model"])
+    settings = {key: value for key, value in setup.config["model"].items() if key not in FOR_STRATEGY}
     if "_target_" in settings:
         return _own_module(setup, problem)
     name = settings.pop("name")
-    settings.pop("monotone", None)  # it is for the strategy
     return _NETWORKS[name](problem, setup.rows["train"].x, setup.compiled.output.width, **settings)
 
 

@@ -27,6 +27,7 @@ _OBJECTIVE_NAMES = {
 class Outcome(Setup):
     ensemble: Ensemble
     models: dict[str, Deterministic]  # by strategy
+    unconstrained: Deterministic
     decisions: dict[str, Tensor]  # the chosen and the unconstrained model's on the test rows, by one head
     tables: dict[tuple[str, str], Tensor]  # counts, by method and split
     results: pd.DataFrame  # as results.csv

@@ -17,6 +17,8 @@ from derand_torch.encoding.splitting import SHARES
 from derand_torch.errors import DerandError
 from derand_torch.progress import stage
 from derand_torch.rates.compiled import CompiledProblem
+from derand_torch.retraining.previous import Previous
+from derand_torch.saving.save_load import load
 from derand_torch.solvers.rows import Rows
 
 
@@ -26,6 +28,7 @@ class Setup:
     task: Task
     dataset: Dataset
     compiled: CompiledProblem
+    previous: Previous | None  # the model to retrain from
 
     @property
     def rows(self) -> dict[str, Rows]:
@@ -36,11 +39,12 @@ class Setup:
     @stage("Reading and encoding the rows")
     def of(config: Config) -> "Setup":
         task = build_task(config)
-        dataset = build_dataset(config, task)
+        previous = _previous(config["model"].get("previous"))
+        dataset = build_dataset(config, task, previous)
         compiled = CompiledProblem.of(
             task.problem(dataset), task.width(dataset), dataset.splits["train"].labels
         )
-        return Setup(config, task, dataset, compiled)
+        return Setup(config, task, dataset, compiled, previous)
 
     def at_slack(self, slack: float) -> "Setup":
         """The rates stay the same, so members counted for one slack can be mixed for another."""
@@ -51,7 +55,7 @@ class Setup:
         return replace(self, task=task, compiled=compiled)
 
 
-def build_dataset(config: Config, task: Task) -> Dataset:
+def build_dataset(config: Config, task: Task, previous: Previous | None = None) -> Dataset:
     node = config["dataset"]
     if not (isinstance(config["seed"], int) and 0 <= config["seed"] < 2**32):
         raise DerandError(f"seed must be a whole number from 0 to 2³² − 1, not {config['seed']!r}.")
@@ -94,6 +98,7 @@ def build_dataset(config: Config, task: Task) -> Dataset:
         key=_name(node.get("key")),
         fractions=split if isinstance(split, list) else SHARES,
         merge_validation=boosted,
+        inherit=previous.features_for if previous else None,
     )
     if (dataset.schema.kind == "regression") != task.is_regression():
         raise DerandError(
@@ -116,6 +121,13 @@ def _check_without_groups(config: Config, task: Task) -> None:
         )
     if task.confidence is not None:
         raise no_confidence()
+
+
+def _previous(folder: object) -> Previous | None:
+    if folder is None:
+        return None
+    model = load(str(folder))
+    return Previous.of(model.module, model.schema)
 
 
 def _file_source(node: Config) -> Source:

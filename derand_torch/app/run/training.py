@@ -70,6 +70,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
         **vars(setup),
         ensemble=ensemble,
         models=models,
+        unconstrained=unconstrained,
         decisions={
             name: test.decisions(model).reshape(len(test), -1)[:, 0] for name, model in compared.items()
         },

@@ -21,7 +21,7 @@ _OWN_CONFIGS = ("-cd", "--config-dir", "-cn", "--config-name", "-cp", "--config-
 _FLAGS_WITH_VALUES = ("-c", "--cfg", "-p", "--package", "-i", "--info", *_OWN_CONFIGS)
 _TYPE_OF = "dataset.types."
 # Settings that hold the user's own names, which may look like numbers.
-_NAMES = {"out", "tracking.experiment", "dataset.path", "dataset.types", *NAMES_IN_TABLE}
+_NAMES = {"out", "tracking.experiment", "dataset.path", "dataset.types", "model.previous", *NAMES_IN_TABLE}
 # Settings that hold a name unless they look like this: a sheet's position, or the splits' shares.
 _NAMES_UNLESS = {"dataset.sheet": r"[1-9]\d*(,[1-9]\d*)*", "dataset.split": r"\[.*\]"}
 

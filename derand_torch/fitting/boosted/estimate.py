@@ -28,6 +28,7 @@ from derand_torch.strategies.margins import stacked
 
 _PRICE = 2.0  # of a unit of excess out of fold, in losses of the worst constant answer
 _SPARE = 1.05  # times the excess that is allowed, so that the eased problem is not on the edge of feasible
+_BOUNDLESS = 1e6
 _NOTICEABLE = 0.03  # a miss on the out-of-fold scores
 
 
@@ -57,6 +58,14 @@ class Estimate:
         excess = compiled.figures(best.weights @ terms).excess.nan_to_num(0.0).clamp(min=0)
         sizes = -_SPARE * excess[compiled.owner[self.estimated]]
         return Margins(self.rows, held_out.with_margins(compiled, sizes), sizes, terms)
+
+
+def counted_only(estimate: Margins) -> CompiledProblem:
+    """Without the estimated limits of each constraint whose rates all have enough rows to be counted."""
+    compiled = estimate.compiled
+    counted, estimated = compiled.owner[compiled.stated].tensor_split([-len(estimate.sizes)])
+    forms = (owners.bincount(minlength=len(compiled.problem.constraints)) for owners in (counted, estimated))
+    return held_out.with_margins(compiled, -_BOUNDLESS * torch.eq(*forms)[estimated].double())
 
 
 def _countable(compiled: CompiledProblem, labels: Labels) -> Tensor:

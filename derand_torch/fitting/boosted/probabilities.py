@@ -74,9 +74,7 @@ class ScorerRecipe:
     label: LabelModel | None = None
 
     def columns(self, features: int) -> Columns:
-        hot = {feature for start, width in self.runs for feature in range(start, start + width)}
-        numbers = [feature for feature in range(features) if feature not in hot]
-        return Columns(torch.tensor(numbers, dtype=torch.long), [list(run) for run in self.runs])
+        return Columns.of_all(features, self.runs)
 
     def fit(self, cells: "Cells") -> FoldedScorer:
         """The odds are left at one."""

@@ -1,0 +1,1 @@
+"""A new model that changes few of the previous one's decisions."""

@@ -1,0 +1,73 @@
+"""`+strategy=distill` and retraining, through the command."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import derand_torch as dr
+
+PARITY = ["task=demographic_parity", "task.slack=0.03", "+strategy=distill"]
+
+
+def lines_under(heading, folder="run"):
+    """The cells of the report's table after that heading."""
+    page = Path(folder, "report.html").read_text(encoding="utf-8")
+    table = page.partition(heading)[2].partition("</table>")[0]
+    lines = (re.findall(r"<td.*?>(?:<bdi>)?([^<]*)", line) for line in table.split("<tr>"))
+    return {first: [cell.strip() for cell in cells] for first, *cells in filter(None, lines)}
+
+
+@pytest.mark.parametrize("model", ["boosted", "linear"])
+def test_a_run_is_monotone_and_its_report_names_the_proxy(derand, project, model):
+    random = np.random.default_rng(0)
+    sex = random.integers(2, size=2400)
+    loans = pd.DataFrame({"income": random.normal(sex), "debt": random.normal(size=2400), "sex": sex})
+    loans["zip"] = random.normal(3 * sex)
+    loans["repaid"] = (2 * loans.income - loans.debt + random.logistic(size=2400) > 1).astype(int)
+    loans.to_csv("loans.csv", index=False)
+    table = ["dataset=table", "dataset.path=loans.csv", "dataset.target=repaid", "dataset.groups=[sex]"]
+    code, out, _ = derand("train", *table, *PARITY, f"model={model}", "model.monotone={debt:-1}", "out=run")
+    assert code == 0 and "meets its constraint" in out
+
+    loaded = dr.load("run/models/distill")
+    margins = [loaded.decision_function(loans[:200].assign(debt=debt)) for debt in np.linspace(-4, 4, 20)]
+    assert (np.diff(margins, axis=0) <= 0).all()
+    assert next(iter(lines_under("Which columns the correction leans on"))) == "zip"
+
+    test = loans[pd.read_csv("run/splits.csv").split == "test"]
+    rows, up, down = (int(cell.split()[0]) for cell in lines_under("Who moves across the cut")["“0”"])
+    assert rows == (test.sex == 0).sum() and up > down
+
+
+def test_a_retrain_may_take_the_place_of_its_previous_model(derand, table):
+    assert derand("train", *table, "task=demographic_parity", "+strategy=varbin", "out=run")[0] == 0
+    loans = pd.read_csv("loans.csv")
+    before = dr.load("run/models/varbin").predict(loans)
+    retrain = ["model=boosted", "model.previous=run/models/varbin", "model.max_flips=0.04"]
+    code, out, _ = derand("train", *table, "task=demographic_parity", *retrain, "out=run", "overwrite=true")
+    assert code == 0 and "dataset.split=COLUMN" in out
+
+    flipped = pd.Series(dr.load("run/models/auto").predict(loans) != before)
+    share = flipped.groupby(pd.read_csv("run/splits.csv").split).mean()
+    assert 0 < share["train"] <= 0.04
+    assert f"{share['train']:.2%} of the training rows and {share['test']:.2%} of the test rows" in out
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["model=mlp"], "cannot turn model=mlp"),
+        (["task=roc_matching", "dataset.protected=Female"], "has 8 heads"),
+        (["dataset.use_groups=true"], "does not read the group"),
+        (["model.monotone={incme:1}"], "income"),
+        (["model.max_flips=2"], "model.max_flips must be"),
+        (["model.previous=absent", "model.max_flips=0.01"], "absent"),
+    ],
+)
+def test_refusals_come_before_training(derand, table, runs, settings, message):
+    code, _, error = derand("train", *table, "+strategy=distill", *settings)
+    assert code == 1 and message in error
+    assert not runs()
