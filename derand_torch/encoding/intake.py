@@ -49,6 +49,13 @@ def one_column(values: Any, rows: int, argument: str) -> pd.Series:
     return column.map(str, na_action="ignore") if isinstance(kinds.dtype, pd.IntervalDtype) else column
 
 
+def weights_apart(group: Any, sample_weight: Any) -> tuple[Any, Any]:
+    """A dict of columns may hold the weights too, as a batch's does."""
+    if not (isinstance(group, Mapping) and "sample_weight" in group):
+        return group, sample_weight
+    return {name: each for name, each in group.items() if name != "sample_weight"}, group["sample_weight"]
+
+
 def require_same_order(**arguments: Any) -> None:
     """Rows are paired by position, so pandas objects that hold the same rows in two orders are refused.
 
@@ -74,7 +81,14 @@ def _in_pandas_or_numpy(values: Any) -> Any:
     if isinstance(values, Mapping | pd.Series | pd.DataFrame):
         return values
     if isinstance(values, Tensor):
-        return values.detach().cpu().numpy()
+        values = values.detach().cpu()
+        return (values.double() if values.is_floating_point() and values.itemsize < 4 else values).numpy()
+    if isinstance(values, np.ndarray) and values.dtype == np.float16:  # which pandas cannot index
+        return values.astype(np.float64)
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+    if isinstance(values, pd.MultiIndex):
+        return values.to_frame(index=False)
     if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(values)
     if hasattr(values, "to_pandas"):  # polars and Arrow

@@ -76,7 +76,7 @@ class Target:
             return f"regression from {self.low:g} to {self.high:g}"
         if self.kind == "binary":
             return f"binary: {self.classes[1]!r} is positive, {self.classes[0]!r} negative"
-        return f"{len(self.classes)} classes: {_listed(self.classes)}"
+        return f"{len(self.classes)} classes: {listed(self.classes)}"
 
 
 def fit_target(column: pd.Series, train: np.ndarray, kind: str | None, positive: object) -> Target:
@@ -179,8 +179,8 @@ def _positives(name: str, labels: list[str], positive: object) -> set[str]:
         if sorted(truths) == [0, 1] or spell_yes_and_no(folded):
             return {folded[truths.index(1)]}
         raise DerandError(
-            f"Target {name!r} has the labels {_listed(labels)}. Name the positive one: dataset.positive=... "
-            "(--positive for audit)."
+            f"Target {name!r} has the labels {listed(labels)}. Name the positive one: dataset.positive=... "
+            "(--positive for audit, positive= in Python)."
         )
     if isinstance(positive, list | tuple):
         return {label for each in positive for label in _positives(name, labels, str(each))}
@@ -218,5 +218,5 @@ def _require_values(column: pd.Series, missing: np.ndarray) -> None:
         )
 
 
-def _listed(labels: list) -> str:
+def listed(labels: list) -> str:
     return ", ".join(map(repr, labels[:12])) + (", ..." if labels[12:] else "")

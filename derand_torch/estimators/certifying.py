@@ -1,7 +1,6 @@
 """`certify`, and the `Audit` behind it and behind `derand audit`: decisions beside their rows' labels."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +9,10 @@ from torch import Tensor
 
 from derand_torch.encoding import labelling
 from derand_torch.encoding.attributes import LevelsOf, exact_levels
-from derand_torch.encoding.intake import columns_in, one_column, require_same_order
+from derand_torch.encoding.intake import columns_in, one_column, require_same_order, weights_apart
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.estimators.deciding import Decided, decide
+from derand_torch.estimators.deciding import Decided, are_raw, decide
 from derand_torch.guarantees import certificate
 from derand_torch.guarantees.caveats import Training
 from derand_torch.guarantees.measured import Measured, uses_labels
@@ -51,14 +50,15 @@ def certify(
         key: Ids. Rows that share one are not taken to be independent.
         group_probabilities: In place of the groups, one column for each. The verdict is then "estimated".
     """
+    is_classifier = hasattr(model, "_fitted_model")
     if isinstance(model, Deterministic):
         model = Model(model)
-    elif hasattr(model, "_fitted_model"):  # a Classifier
+    elif is_classifier:
         model = model._fitted_model()
+    if isinstance(x, Tensor) and isinstance(model, Model) and (is_classifier or are_raw(model, x)):
+        x = x.detach().cpu().numpy()
     problem = _problem_for(model, problem)
-    if isinstance(group, Mapping) and "sample_weight" in group:
-        group = dict(group)
-        sample_weight = group.pop("sample_weight")
+    group, sample_weight = weights_apart(group, sample_weight)
     require_same_order(
         x=x, y=y, group=group, sample_weight=sample_weight, key=key, group_probabilities=group_probabilities
     )

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from derand_torch.encoding.features import Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning
@@ -98,6 +99,22 @@ def decide(model: Any, x: Any, group: Any, key: Any, problem: Problem) -> Decide
             "loaded model, a Classifier, or what a from_* function returned."
         )
     return decided if key is None else replace(decided, key=keys_of(key, len(decided.decisions)))
+
+
+def are_raw(model: Model, x: Tensor) -> bool:
+    """Whether a tensor holds rows as `model.predict` takes them, and not the features of `model.encode`."""
+    schema = model.schema
+    if schema is None or x.ndim != 2 or x.shape[1] != len(schema.inputs):
+        return False
+    if x.shape[1] != len(schema.feature_names) or x.dtype != torch.float32:
+        return True
+    numbers = x.detach().cpu().numpy()
+    for feature, places in schema.placed_features():
+        if isinstance(feature, Scalar) and feature.far(numbers[:, places]).mean() > 0.5:
+            return True
+    message = "The tensor is read as the features that model.encode gives. For raw rows, pass x.numpy()."
+    warnings.warn(message, DerandWarning, stacklevel=3)
+    return False
 
 
 def _by_model(model: Model, x: Any, key: Any) -> Decided:

@@ -129,7 +129,7 @@ def test_every_entry_point_counts_what_pandas_counts(seed, groups, derand, tmp_p
     assert (blanks in said) == (groups == "blank")
 
 
-@pytest.mark.parametrize("groups", GROUP_NAMES)
+@pytest.mark.parametrize("groups", sorted(GROUP_NAMES.keys() - {"negative"}))  # for a module, -1 is no group
 def test_a_module_takes_groups_by_name_too(groups, tmp_path):
     rows = table(0, groups)
     x = torch.tensor(rows[["a", "b"]].to_numpy(), dtype=torch.float32)
@@ -219,6 +219,21 @@ def test_nothing_holds_for_the_whole_if_rows_or_weights_are_left_out(fitted, der
     new[300:].to_csv("new.csv", index=False)
     status, printed, _ = derand("audit", "weighted", "new.csv", "--fail-on", "unproven")
     assert (status, "trained with weights" in printed) == (3, True)
+
+
+@pytest.mark.filterwarnings("ignore:These rows include")
+def test_a_tensor_is_certified_as_predict_reads_it(tmp_path):
+    rows = table(9)
+    x = torch.tensor(rows[["a", "b"]].to_numpy() + 50)
+    y, team = rows["passed"], rows["team"]
+    model = dr.Classifier(LogisticRegression(), LIMITS, positive=0, **QUICK).fit(x.numpy(), y, team)
+    dr.save(model, tmp_path / "model")
+    loaded = dr.load(tmp_path / "model")
+    expected = pytest.approx(counted(model.predict(x), rows, ["team"], 0))
+    for each, given in [(model, x.float()), (loaded, x), (loaded, x.float())]:
+        assert certified(each, given, y, team)[0] == expected
+    figures, said = certified(loaded, loaded.encode(x)[0], 1 - y, team)
+    assert figures == expected and "features that model.encode gives" in said[0]
 
 
 def test_one_index_in_two_orders_is_refused(fitted):

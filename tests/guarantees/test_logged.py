@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from fairlearn.metrics import MetricFrame, false_positive_rate, selection_rate, true_positive_rate
 from scipy.stats import binomtest
 
@@ -143,10 +144,58 @@ def test_labels_and_decisions_may_be_words(log, audit):
 
     refusals = np.where(log.index % 2, "decline", "refer")
     own = log.assign(repaid=labels, approved=np.where(log["approved"], "Approve", refusals))
-    assert figures(certified(own, positive="good", accepted="Approve").to_json()) == expected
+    with pytest.warns(dr.DerandWarning, match="'decline', 'refer' all count as negative"):
+        assert figures(certified(own, positive="good", accepted="Approve").to_json()) == expected
     assert figures(audit(own, *FLAGS, "--positive", "good", "--accepted", "approve")) == expected
     assert "--accepted" in audit(own, *FLAGS, "--positive", "good")
     assert "No decision is 'aprove'" in audit(own, *FLAGS, "--positive", "good", "--accepted", "aprove")
+
+
+def test_python_and_the_command_take_the_same_label_as_positive(log, audit):
+    log = log[:2000]
+    expected = figures(certified(log).to_json())
+    words = log.assign(**{name: np.where(log[name], "Yes", "no") for name in ("repaid", "approved")})
+    assert figures(certified(words).to_json()) == figures(audit(words, *FLAGS)) == expected
+
+    words = log.assign(**{name: np.where(log[name], "good", "bad") for name in ("repaid", "approved")})
+    with pytest.warns(dr.DerandWarning, match="'good' is taken as the positive one"):
+        assert figures(certified(words).to_json()) == expected
+    with pytest.raises(dr.DerandError, match="Name the positive one"):
+        certified(log.assign(repaid=np.where(log["repaid"], "paid", "unpaid")))
+
+
+@pytest.mark.filterwarnings("ignore::derand_torch.DerandWarning")
+def test_a_label_that_is_not_known_yet_never_counts_as_negative(log, audit):
+    log = log[:2000]
+    is_known = log.index % 3 > 0
+    expected = figures(certified(log.assign(repaid=log["repaid"].where(is_known))).to_json())
+    assert figures(audit(log.assign(repaid=log["repaid"].where(is_known, "unknown")), *FLAGS)) == expected
+    masked = np.ma.masked_array(log["repaid"], ~is_known)
+    found = dr.certify_decisions(log["approved"], masked, log[["sex", "region"]], problem=PROBLEM)
+    assert figures(found.to_json()) == expected
+
+    pending = log.assign(repaid=np.where(is_known, np.where(log["repaid"], "good", "bad"), "pending"))
+    assert "'bad', 'pending'. Leave a label blank" in audit(pending, *FLAGS, "--positive", "good")
+
+
+def test_other_containers_give_the_same_certificate(log):
+    log = log[:2000]
+    groups = log[["sex", "region"]]
+    expected = figures(certified(log, sample_weight=log["stake"]).to_json())
+    decisions, y = torch.tensor(log["approved"].to_numpy()).bfloat16(), log["repaid"].to_numpy(np.float16)
+    for group, more in [
+        (pd.MultiIndex.from_frame(groups), {"sample_weight": log["stake"]}),
+        ({**groups, "sample_weight": log["stake"]}, {}),
+    ]:
+        assert (
+            figures(dr.certify_decisions(decisions, y, group, problem=PROBLEM, **more).to_json()) == expected
+        )
+
+
+def test_a_total_is_not_counted_again(log, audit):
+    counts = counted(log)
+    counts.loc[len(counts)] = pd.Series({"sex": "All", "approved": True, "n": len(log)})
+    assert "The last row is a total" in audit(counts, *FLAGS, "--count", "n")
 
 
 def test_a_log_without_labels_is_judged_on_what_needs_none(log, audit):
@@ -167,6 +216,7 @@ def test_a_log_without_labels_is_judged_on_what_needs_none(log, audit):
         ({}, FLAGS[2:], "its column of --decisions"),
         ({}, [*FLAGS, "--count", "repaid"], "a column of their own"),
         ({"approved": np.linspace(0, 1, 100)}, FLAGS, "compare them with your cut"),
+        ({"approved": np.linspace(0, 1, 100)}, [*FLAGS, "--accepted", "1"], "compare them with your cut"),
         ({"approved": [1, None] * 50}, FLAGS, "every row needs a decision"),
     ],
 )

@@ -7,6 +7,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import derand_torch as dr
+from derand_torch.app.audit.periods import periods_of
 from derand_torch.app.cli import main
 from derand_torch.guarantees.measured import Measured
 from derand_torch.guarantees.paired import changes
@@ -123,6 +124,18 @@ def test_drift_is_found_where_it_was_put_and_nowhere_else(audit, tmp_path):
     edges = [-np.inf, *trained.quantile(np.arange(1, 10) / 10), np.inf]
     shares = np.histogram(frame["income"][frame["month"] == "2026-02"], edges)[0] / 2000
     assert table["psi"]["2026-02", "income"] == pytest.approx((shares - 0.1) @ np.log(shares / 0.1), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "in_order", [["Q4 2023", "Q1 2024", "Q2 2024"], ["W2", "W10", "W11"], ["-2", "-1", "1.5", "10"]]
+)
+def test_periods_are_in_the_order_of_time(in_order):
+    assert list(periods_of(pd.Series(in_order[::-1]))) == in_order
+
+
+def test_blank_cells_and_the_word_missing_are_one_period():
+    periods = periods_of(pd.Series(["missing", "north", None, "missing"]))
+    assert {name: rows.tolist() for name, rows in periods.items()} == {"north": [1], "missing": [0, 2, 3]}
 
 
 def test_a_few_rows_are_not_called_drift(audit, tmp_path):

@@ -1,6 +1,7 @@
 """An audit for each value of a column, such as a month: its table and its plot."""
 
 import calendar
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from derand_torch.guarantees.verdicts import Check, Interval
 from derand_torch.rates.levels import MISSING_LEVEL
 from derand_torch.rates.ratio_limits import bound_in_words
 from derand_torch.tables.dates import parse_dates
+from derand_torch.tables.numerals import plain_number
 from derand_torch.tables.values import to_levels, to_numbers
 
 MOST_PERIODS = 240
@@ -89,8 +91,17 @@ def periods_of(column: pd.Series) -> dict[str, np.ndarray]:
         names.sort(key=lambda name: _MONTHS[name.lower()])
     elif days is not None:
         names.sort(key=lambda name: days[rows[name][0]])
-    missing = {MISSING_LEVEL: np.flatnonzero(codes < 0)} if (codes < 0).any() else {}
-    return {name: rows[name] for name in names} | missing
+    elif not all(map(plain_number, names)):
+        names.sort(key=_year_first)
+    periods = {name: rows[name] for name in names}
+    if (codes < 0).any():
+        periods[MISSING_LEVEL] = np.union1d(periods.pop(MISSING_LEVEL, codes[:0]), np.flatnonzero(codes < 0))
+    return periods
+
+
+def _year_first(name: str) -> tuple[list[str], str]:
+    """So that `Q4 2023` comes before `Q1 2024`, and `W2` before `W10`."""
+    return re.findall(r"\d{4}", name), re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold())
 
 
 def _days(column: pd.Series) -> np.ndarray | None:
@@ -108,4 +119,4 @@ def _shown(figure: Interval) -> Interval:
 
 
 def figure_text(value: float | None, sign: str = "") -> str:
-    return "–" if value is None else f"{value:{sign}.4f}"
+    return "–" if value is None else f"{value:{sign}z.4f}"

@@ -1,20 +1,19 @@
 """Reads a file for an audit: with a model that decides its rows, or with decisions that were logged."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from derand_torch.app.audit.audited import Audited
 from derand_torch.encoding import labelling
 from derand_torch.encoding.schema import GROUP, Schema
-from derand_torch.encoding.target import Target, fit_target
 from derand_torch.errors import DerandError
 from derand_torch.estimators.certifying import Audit, needs_labels_throughout
 from derand_torch.estimators.deciding import Decided
-from derand_torch.estimators.logged import counts_in, logged, naming_classes
+from derand_torch.estimators.logged import counts_in, logged
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.progress import stage
 from derand_torch.rates.basic import error, squared_error
@@ -23,7 +22,7 @@ from derand_torch.saving.chunks import encoded_chunks
 from derand_torch.saving.model import Model
 from derand_torch.tables.options import ReadOptions
 from derand_torch.tables.reader import read_table
-from derand_torch.tables.text import column_of, find_columns
+from derand_torch.tables.text import column_of, find_columns, fold
 from derand_torch.tables.values import to_levels
 
 _WITHOUT_LABELS = "or check a constraint that needs none, such as demographic_parity(0.05)."
@@ -114,12 +113,13 @@ def read_log(log: Log, path: str, options: ReadOptions, asked: Asked) -> Audited
     if log.count:
         occurs, times = counts_in(column_of(frame, log.count))
         frame = frame[occurs]
+        _refuse_total(frame, times)
     decisions = column_of(frame, log.decisions)
     y = column_of(frame, log.target) if log.target else None
-    schema = Schema(_target_of(log, problem, decisions, y), [], weight=log.weight)
+    decided, y = logged(decisions, y, problem, log.positive, log.accepted)
+    schema = replace(decided.schema, weight=log.weight)
 
     sources = asked.sources(schema, frame, named_columns(problem))
-    decided = logged(decisions, schema, log.accepted)
     audit = Audit.of(decided, problem, y, sources, schema.weights(frame), to_levels, times)
     return Audited(Path(path).expanduser(), frame, audit, unsearched)
 
@@ -138,18 +138,10 @@ def decided_by(model: Model, path: str, options: ReadOptions) -> Decided:
     return Decided.join([Decided.of_model(model, Inputs((x,)), key) for x, key in chunks])
 
 
-def _target_of(log: Log, problem: Problem, decisions: pd.Series, y: pd.Series | None) -> Target:
-    if is_regression(problem):
-        return Target.of([])
-    values = naming_classes(decisions, y, log.accepted)
-    positive = log.positive[0] if log.positive and len(log.positive) == 1 else log.positive
-    target = fit_target(values, np.arange(len(values)), None, positive)
-    if target.kind == "regression":
-        raise DerandError(
-            f"Column {values.name!r} holds quantities, and these rates count classes. "
-            "Compare it with your cut first, or use squared_error() or share()."
-        )
-    return target
+def _refuse_total(frame: pd.DataFrame, times: Tensor) -> None:
+    """pandas ends a table with margins in a row named All."""
+    if 2 * times[-1] == times.sum() and "all" in map(fold, frame.iloc[-1]):
+        raise DerandError("The last row is a total, which would count every row twice. Remove it.")
 
 
 def _problem_of(model: Model, asked: Asked) -> Problem:
