@@ -42,9 +42,10 @@ from derand_torch.fitting.evaluation import shortcomings
 from derand_torch.fitting.sampling import MAX_BYTES, gather
 from derand_torch.kernels.heads import LabelModel
 from derand_torch.kernels.inputs import Inputs
+from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.expressions import Rate
 from derand_torch.rates.labels import Labels
-from derand_torch.rates.problem import Constraints, Problem, named_columns
+from derand_torch.rates.problem import Constraints, Problem, is_regression, named_columns
 from derand_torch.retraining.retrain import Retrain
 from derand_torch.saving.model import Model
 from derand_torch.saving.reasons import reference_of
@@ -170,6 +171,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         distilling.check(
             Distill() if previous else strategy, self.estimator, self.monotone, frame, len(classes)
         )
+        width = 1 if len(classes) == 2 else len(classes)
+        CompiledProblem.of(problem, width, labels)  # refuses a misspelt group before any training
 
         own, of_label = self._own_model(X, classes, labels, schema, seed, fit_params)
         converted = own and _converted(own, X, schema, earlier)
@@ -181,7 +184,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         rows, of_label = _rows(schema, frame, labels, of_label, problem)
         recipe = ScorerRecipe(one_hot_runs(schema), label)
         heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
-        width = 1 if len(classes) == 2 else len(classes)
         module = pipeline.fit(rows, problem, width, heads, strategy, confidence, shortcomings.of_search)
 
         self._model = Model(module, schema, problem, strategy.name)
@@ -297,6 +299,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
             min_group=self.min_group,
             blank_is_group=self.blank_is_group,
         )
+        if is_regression(problem):
+            raise DerandError(
+                "squared_error() and share() are for a regression. Train one with dr.Linear or dr.MLP."
+            )
         if (named := named_columns(problem)) and not has_columns:
             raise DerandError(
                 f"The rates need the column {named[0]!r}. Call fit(X, y, sensitive_features=...)."

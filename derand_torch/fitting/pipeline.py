@@ -132,7 +132,7 @@ def _smoothed(data: FitData) -> FitData:
     cells = Cells(compiled, data.rows)
     smallest = cell_sizes(compiled, cells.labels).min()
     has_small_groups = cells.groups > 1 and not cells.overlap and smallest < TRUSTED_ROWS
-    if data.rows.is_sample or not len(compiled.limits) or not has_small_groups:
+    if data.rows.is_sample or compiled.has_fixed_costs or not has_small_groups:
         return data
     model = ScorerRecipe().fit(cells)
     probabilities = model.scorer.joined(*model.out_of_fold(cells))

@@ -142,3 +142,12 @@ def test_the_command_trains_and_reports_them(derand, table, project):
     ]
     assert f"test {check['as_ratio']['value']:.4f}" in out
     assert f"{check['as_ratio']['low']:.4f} to" in (project / "run" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [("tpr(group=7) >= 0.5", "has no value 7"), ("share(0, 0.5) <= 0.5", "for a regression")],
+)
+def test_what_cannot_be_fitted_is_refused_before_the_estimator_is(constraint, message):
+    with pytest.raises(dr.DerandError, match=message):
+        dr.Classifier(LogisticRegression(C="cannot be fitted"), constraint).fit(X, Y, GROUP)
