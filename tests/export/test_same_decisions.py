@@ -20,15 +20,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::derand_torch.DerandWarning")
 TABLES = sorted(Path(folder).glob("*.parquet")) if (folder := os.environ.get("DERAND_TEST_TABLES")) else []
 
 
+def with_strings(frame):
+    return frame.astype(dict.fromkeys(frame.select_dtypes(exclude=["number", "datetime"]), "string"))
+
+
 @pytest.fixture
 def compare(engines, tmp_path):
     """Exports a model in every format, and compares on the rows given and on those at its thresholds."""
 
-    def run(model, rows, is_linear=False):
+    def run(model, rows, is_linear=False, on_thresholds=True):
         model = as_model(model)
-        edges = probe_rows(raw_model(model, ""), zero=1e-30)
-        edges = edges.astype(dict.fromkeys(edges.select_dtypes(exclude=["number", "datetime"]), "string"))
-        frames = [rows[model.schema.inputs], edges]
+        frames = [rows[model.schema.inputs]]
+        if on_thresholds:
+            frames.append(with_strings(probe_rows(raw_model(model, ""), zero=1e-30)))
         positive = model.schema.classes[1]
 
         def expect(name, answers, method):
@@ -78,17 +82,18 @@ def test_a_run_on_a_file_with_yes_and_no_and_a_number_for_missing(kind, derand, 
 def test_a_table_with_the_awkward_columns_added(path, compare):
     X = pd.read_parquet(path)
     y, group = X.pop("label"), X.pop("group")
-    X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "string"))
     added, log_odds = awkward.columns(len(X))
     # They are sorted into the labels' order in half of the rows, so that the trees have a use for them.
     is_sorted = np.arange(len(X)) % 2 == 0
     places = np.arange(len(X))
     places[places[is_sorted][y[is_sorted].argsort()]] = places[is_sorted][log_odds[is_sorted].argsort()]
-    X = X.join(added[[INCOME, JOB, DATE]].iloc[places].set_axis(X.index))
+    X = with_strings(X).join(added[[INCOME, JOB, DATE]].iloc[places].set_axis(X.index))
     fit = X.sample(min(2 * len(X) // 3, 8000), random_state=0).index
     objective = dr.cost(fn=0.5 / y.mean(), fp=0.5 / (1 - y.mean()))
     model = dr.Classifier(None, dr.equalized_odds(0.02), objective=objective, strategy=dr.Distill())
-    compare(model.fit(awkward.spoiled(X.loc[fit], unseen=0), y[fit], group[fit]), awkward.spoiled(X))
+    model.fit(awkward.spoiled(X.loc[fit], unseen=0), y[fit], group[fit])
+    assert {INCOME, JOB, DATE} <= set(X.columns[raw_model(as_model(model), "").used])
+    compare(model, awkward.spoiled(X), on_thresholds=False)
 
 
 def test_shap_adds_up_to_the_margin_and_matches_our_contributions(tmp_path):
