@@ -1,6 +1,7 @@
 """Compares an export with its model in a real runtime, on rows that are made to find a difference."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -10,7 +11,16 @@ import torch
 from derand_torch.encoding.schema import Schema, with_missing
 from derand_torch.errors import DerandError
 from derand_torch.export.artifact import Artifact, Runner
-from derand_torch.export.raw_columns import DAY, LARGEST, UNSEEN, Categories, Column, Numbers, as_dates
+from derand_torch.export.raw_columns import (
+    DAY,
+    LARGEST,
+    NEVER_SEEN,
+    UNSEEN,
+    Categories,
+    Column,
+    Numbers,
+    as_dates,
+)
 from derand_torch.export.raw_model import Among, RawModel, Split, Tree
 from derand_torch.saving.model import Model
 from derand_torch.tables.text import find_columns
@@ -24,8 +34,9 @@ _CALENDAR = (-719_162, 2_932_896)  # the years 1 to 9999, in days since 1970
 
 def check(model: Model, raw: RawModel, artifact: Artifact, frames: Iterable[pd.DataFrame] = ()) -> int:
     """Returns how many rows were tried: the probes, and the user's `frames`."""
-    schema = model.schema
-    assert schema is not None
+    assert model.schema is not None
+    schema = replace(model.schema, key=None)  # a distilled model hashes nothing
+    model = Model(model.module, schema)
     run = artifact.start()
     probes = probe_rows(raw, artifact.zero)
     size = max(1, _NUMBERS // len(schema.feature_names))
@@ -87,7 +98,7 @@ def _pool(
     if isinstance(column, Categories):
         codes = {cell: code for cell, code in column.spellings if isinstance(cell, str) and "\0" not in cell}
         if not column.is_closed:
-            codes.setdefault("a value that training never saw", UNSEEN)
+            codes[NEVER_SEEN] = UNSEEN
         return np.array([*codes, np.nan], object), np.array([*codes.values(), column.missing])
 
     edges = np.array([edge for test in raw.tests.get(place, ()) for edge in test.edges])

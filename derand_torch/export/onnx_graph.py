@@ -134,8 +134,8 @@ class _Graph:
 
     def _slope(self, slope: Slope) -> str:
         value = self.values[slope.column]
-        number = self._single(value, _LARGEST_SINGLE) if slope.single else value
-        standardised = self.add("Div", self.add("Sub", number, slope.mean), slope.scale)
+        number = self._single(value, _LARGEST_SINGLE) if slope.feature.single else value
+        standardised = self.add("Div", self.add("Sub", number, slope.feature.mean), slope.feature.scale)
         whole = self.add("Round", self._single(self.add("Mul", standardised, slope.steps), slope.limit))
         return self.add("Where", self.add("IsNaN", value), 0.0, self.add("Mul", whole, float(slope.weight)))
 

@@ -1,6 +1,9 @@
-"""The raw columns that an export takes, and what it makes of their cells."""
+"""The raw columns that an export takes, and what it makes of their cells.
 
-from collections.abc import Collection
+A column has one encoding, or several once a retrain has kept the previous model's too.
+"""
+
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,15 +13,18 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.conversion.convert import last_at_most
-from derand_torch.encoding.features import Buckets, Feature, Levels, OneHot, Ranks, Scalar, values_in
+from derand_torch.encoding.features import Buckets, Feature, Levels, OneHot, Ranks, Scalar, Text, values_in
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import dates_as_trained
 from derand_torch.tables.text import MISSING
 from derand_torch.tables.values import TRUTH, Span, parse_booleans, without_words
 
 UNSEEN = 0  # the code of a category that is no level
+NEVER_SEEN = "a value that training never saw"
 LARGEST = 1e150  # beyond it, most encodings refuse a number as infinite
 DAY = 86_400_000  # milliseconds, to which a date is read
+
+_OfNumbers = Scalar | Ranks | Buckets
 
 
 @dataclass(frozen=True)
@@ -30,61 +36,55 @@ class Numbers:
         placeholders: Numbers that mean missing, such as -999.
     """
 
-    feature: Scalar | Ranks | Buckets
+    features: list[_OfNumbers]
     edges: np.ndarray
     placeholders: list[float]
 
     @classmethod
-    def of(cls, feature: Scalar | Ranks | Buckets, thresholds: Collection[float], words: list[str]) -> Self:
-        """`thresholds` are those on a standardised number, and `words` mean missing."""
-        placeholders = _placeholders(feature, words)
-        if not isinstance(feature, Scalar):
-            return cls(feature, np.array(feature.edges), placeholders)
-        with np.errstate(over="ignore"):
-            edges = last_at_most(
-                lambda values: feature.standardise(values)[0][:, 0].astype(np.float32),
-                np.array(sorted(thresholds)),
-            )
-        return cls(feature, np.unique(edges[np.abs(edges) < LARGEST]), placeholders)
+    def of(
+        cls, features: list[_OfNumbers], thresholds: Sequence[Collection[float]], words: list[str]
+    ) -> Self:
+        """`thresholds` are those on each standardised number, and `words` mean missing."""
+        edges = np.unique(np.concatenate(list(map(_edges, features, thresholds))))
+        return cls(features, edges, _placeholders(features[0], words))
 
     @property
     def name(self) -> str:
-        return self.feature.column
+        return self.features[0].column
 
     @property
     def type(self) -> str:
-        return self.feature.type
+        return self.features[0].type
 
     @property
     def takes_infinity(self) -> bool:
-        return isinstance(self.feature, Ranks)
+        return all(isinstance(feature, Ranks) for feature in self.features)
 
     @property
     def span(self) -> Span:
         """Where the values of training lie."""
-        feature = self.feature
-        return (
-            (feature.edges[0], feature.edges[-1])
-            if isinstance(feature, Buckets)
-            else (feature.low, feature.high)
-        )
+        if isinstance(feature := self.features[0], Buckets):
+            return feature.edges[0], feature.edges[-1]
+        return feature.low, feature.high
 
     def values(self, cells: pd.Series) -> np.ndarray:
         """The cells as the model reads them, however a file spells them."""
-        feature = self.feature
-        if isinstance(feature, Scalar):
-            return values_in(cells, feature.type, self.span, feature.day_first, feature.mark)
-        return values_in(cells, feature.type, self.span)
+        if isinstance(feature := self.features[0], Scalar):
+            return values_in(cells, self.type, self.span, feature.day_first, feature.mark)
+        return values_in(cells, self.type, self.span)
 
     @cached_property
     def encoded(self) -> np.ndarray:
         """The features of a missing value, of each edge, and of what is above them all."""
         top = np.inf if self.takes_infinity else LARGEST
-        feature = self.feature if isinstance(self.feature, Buckets) else replace(self.feature, type="number")
-        return feature.encode(pd.Series([np.nan, *self.edges, top], name=self.name))[0].astype(np.float32)
+        examples = pd.Series([np.nan, *self.edges, top], name=self.name).clip(-top, top)
+        plain = [
+            each if isinstance(each, Buckets) else replace(each, type="number") for each in self.features
+        ]
+        return np.hstack([feature.encode(examples)[0] for feature in plain]).astype(np.float32)
 
     def rules(self) -> str:
-        is_mean = isinstance(self.feature, Scalar) and not self.feature.flagged
+        is_mean = all(isinstance(feature, Scalar) and not feature.flagged for feature in self.features)
         rules = "Missing is read as the training mean." if is_mean else "Missing is a value of its own."
         if self.placeholders:
             shown = [_shown(number, self.type) for number in self.placeholders]
@@ -94,42 +94,47 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Categories:
-    """A column whose cells have codes: 1 and up for its levels and for missing, or else `UNSEEN`.
+    """A column whose cells share a code if they have the same features. `UNSEEN` is one such code.
+
+    A boolean that was spelled as yes and no is one too, since the user holds it as text.
 
     Attributes:
-        spellings: The texts, numbers and booleans that have a code. The levels come first.
+        spellings: The texts, numbers and booleans that are known, with their codes. The levels come first.
+        missing: The code of NaN.
+        none: That of Python's `None`, which scikit-learn's encoders take for a value like any other.
         encoded: The features of each code.
         is_closed: Whether the model refuses an unseen value. An export cannot, so it reads one as missing.
     """
 
     type: ClassVar[str] = "category"
     name: str
-    levels: list[str | None]
+    levels: list[str]
     spellings: list[tuple[Any, int]]
     missing: int
+    none: int
     encoded: np.ndarray
     is_closed: bool
 
     @classmethod
-    def of(cls, feature: OneHot, words: list[str]) -> Self:
-        """The model's own encoding is asked about each likely spelling. `words` mean missing."""
-        named = [level for level in feature.levels if level is not None]
-        cells = _spellings([*named, *words, *MISSING, "NaN", "NaT"])
-        *codes, missing = _codes(feature, [*cells, np.nan], words)
-        spellings = [(cell, code) for cell, code in zip(cells, codes, strict=True) if code != UNSEEN]
-        encoded = np.eye(len(feature.names) + 1, dtype=np.float32)[:, 1:]
-        if is_closed := isinstance(feature, Levels) and feature.closed:
-            encoded[UNSEEN] = encoded[missing]
-        return cls(feature.column, feature.levels, spellings, missing, encoded, is_closed)
+    def of(cls, features: list[OneHot | Scalar], words: list[str]) -> Self:
+        """The model's own encodings are asked about each likely spelling. `words` mean missing."""
+        name = features[0].column
+        named = [feature.levels if isinstance(feature, OneHot) else ["yes", "no"] for feature in features]
+        levels = list(dict.fromkeys(level for own in named for level in own if level is not None))
+        truths = TRUTH if any(isinstance(feature, Scalar) for feature in features) else ()
+        cells = _spellings([*levels, *truths, *words, *MISSING, "NaN", "NaT"])
+        examples = pd.Series([NEVER_SEEN, *cells, None, np.nan], dtype=object, name=name)
+        examples = without_words(examples, words) if words else examples
 
-    @classmethod
-    def of_yes_and_no(cls, feature: Scalar, words: list[str]) -> Self:
-        """Such a column is a boolean to the model, but text to the user."""
-        cells = _spellings(["yes", "no", *TRUTH])
-        truth, _ = parse_booleans(without_words(pd.Series(cells, dtype=object), words))
-        spellings = [(cell, int(each) + 1) for cell, each in zip(cells, truth, strict=True) if each >= 0]
-        encoded, _ = feature.standardise(np.array([np.nan, 0, 1]))
-        return cls(feature.column, ["no", "yes"], spellings, UNSEEN, encoded.astype(np.float32), True)
+        blocks, refusals = zip(*(_leniently(feature, examples) for feature in features), strict=True)
+        encoded = np.hstack(blocks).astype(np.float32)
+        codes = pd.factorize(np.array([row.tobytes() for row in encoded], object))[0]
+        is_closed, *are_refused = np.any(refusals, axis=0).tolist()
+        _, *own, none, missing = codes.tolist()
+        pairs = zip(cells, own, are_refused, strict=False)
+        spellings = [(cell, code) for cell, code, is_refused in pairs if code != UNSEEN and not is_refused]
+        firsts = np.unique(codes, return_index=True)[1]
+        return cls(name, levels, spellings, missing, none, encoded[firsts], is_closed)
 
     @property
     def texts(self) -> dict[str, int]:
@@ -146,27 +151,32 @@ class Categories:
     def keeping(self, codes: Collection[int]) -> Self:
         """With the levels, and the other spellings of these codes alone."""
         levels = set(self.levels)
-        is_kept = [
-            code in codes or cell in levels or not isinstance(cell, str) for cell, code in self.spellings
+        kept = [
+            (cell, code)
+            for cell, code in self.spellings
+            if code in codes or cell in levels or not isinstance(cell, str)
         ]
-        return replace(
-            self, spellings=[pair for pair, kept in zip(self.spellings, is_kept, strict=True) if kept]
-        )
+        return replace(self, spellings=kept)
 
 
 Column = Numbers | Categories
 
 
-def column_of(feature: Feature, thresholds: Collection[float], words: list[str]) -> Column:
-    if isinstance(feature, OneHot):
-        return Categories.of(feature, words)
-    if isinstance(feature, Scalar) and feature.words:
-        return Categories.of_yes_and_no(feature, words)
-    if isinstance(feature, Scalar | Ranks | Buckets):
-        return Numbers.of(feature, thresholds, words)
+def column_of(features: list[Any], thresholds: Sequence[Collection[float]], words: list[str]) -> Column:
+    """From the encodings of one column."""
+    name = features[0].column
+    if any(isinstance(feature, Text) for feature in features):
+        raise DerandError(
+            f"Column {name!r} is a text that a language model embeds, and no export over raw columns holds "
+            "that model. Use --onnx without --raw, which takes encoded rows, or serve the saved model."
+        )
+    if all(map(_takes_text, features)):
+        return Categories.of(features, words)
+    if len(types := {feature.type for feature in features}) == 1 or types == {"number", "boolean"}:
+        return Numbers.of(features, thresholds, words)
     raise DerandError(
-        f"Column {feature.column!r} is a text that a language model embeds, and no export over raw columns "
-        "holds that model. Use --onnx without --raw, which takes encoded rows, or serve the saved model."
+        f"Column {name!r} is read as {' and as '.join(sorted(types))}, by this model and its previous one, "
+        "and an export takes one type. Retrain with the column in its earlier type."
     )
 
 
@@ -179,11 +189,31 @@ def as_dates(days: np.ndarray) -> np.ndarray:
     return np.round(days * DAY).astype("datetime64[ms]")
 
 
-def _codes(feature: OneHot, cells: list[Any], words: list[str]) -> list[int]:
-    column = pd.Series(cells, dtype=object, name=feature.column)
-    lenient = replace(feature, closed=False) if isinstance(feature, Levels) else feature
-    one_hot, is_unseen = lenient.encode(without_words(column, words) if words else column)
-    return np.where(is_unseen, UNSEEN, one_hot.argmax(1) + 1).tolist()
+def _takes_text(feature: Feature) -> bool:
+    return isinstance(feature, OneHot) or (isinstance(feature, Scalar) and feature.words)
+
+
+def _edges(feature: _OfNumbers, thresholds: Collection[float]) -> np.ndarray:
+    if not isinstance(feature, Scalar):
+        return np.array(feature.edges)
+    with np.errstate(over="ignore"):
+        edges = last_at_most(
+            lambda values: feature.standardise(values)[0][:, 0].astype(np.float32),
+            np.array(sorted(thresholds)),
+        )
+    return edges[np.abs(edges) < LARGEST]
+
+
+def _leniently(feature: OneHot | Scalar, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """The features, and which cells the model would refuse. Those get the features of a missing value."""
+    if isinstance(feature, Scalar):
+        truth, is_refused = parse_booleans(cells)
+        return feature.standardise(truth)[0], is_refused
+    if not (isinstance(feature, Levels) and feature.closed):
+        return feature.encode(cells)[0], np.zeros(len(cells), bool)
+    one_hot, is_refused = replace(feature, closed=False).encode(cells)
+    one_hot[is_refused, -1] = True
+    return one_hot, is_refused
 
 
 def _spellings(texts: list[str]) -> list[Any]:
@@ -205,7 +235,7 @@ def _typed(text: str) -> list[Any]:
     return []
 
 
-def _placeholders(feature: Scalar | Ranks | Buckets, words: list[str]) -> list[float]:
+def _placeholders(feature: _OfNumbers, words: list[str]) -> list[float]:
     if not words:
         return []
     if isinstance(feature, Scalar) and feature.type == "date":

@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from derand_torch.distillation.one_cut import Trees, Weights, plain
-from derand_torch.encoding.features import Scalar
+from derand_torch.encoding.features import Feature, Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
 from derand_torch.export.raw_columns import UNSEEN, Categories, Column, Numbers, column_of
@@ -73,14 +74,13 @@ Tree = Split | Leaf
 class Slope:
     """A linear model's term for a number, which is zero where the number is missing.
 
-    The number is rounded to float32 if it is `single`. Then (number − mean) / scale · steps is clipped to
-    ±limit, rounded to float32, rounded to the nearest whole number or the even one, and multiplied by weight.
+    The number is rounded to float32 if its `feature` is single. Then (number − mean) / scale · steps is
+    clipped to ±limit, rounded to float32, rounded to the nearest whole number or the even one, and
+    multiplied by weight.
     """
 
     column: int
-    single: bool
-    mean: float
-    scale: float
+    feature: Scalar
     steps: float
     limit: float
     weight: int
@@ -179,6 +179,16 @@ def nodes_of(tree: Tree) -> Iterator[Tree]:
             waiting += [node.right, node.left]
 
 
+def _by_column(schema: Schema) -> list[tuple[list[Feature], list[range]]]:
+    """The encodings of each raw column, and their places in an encoded row."""
+    found: dict[str, tuple[list[Feature], list[range]]] = defaultdict(lambda: ([], []))
+    for feature, places in schema.placed_features():
+        features, ranges = found[feature.column]
+        features.append(feature)
+        ranges.append(places)
+    return list(found.values())
+
+
 def _forest(scorer: Trees, schema: Schema) -> tuple[list[Column], list[Tree]]:
     """Each test is tried on one raw value of every kind, so no encoding needs a translation of its own."""
     spans = scorer.columns.spans()
@@ -190,12 +200,12 @@ def _forest(scorer: Trees, schema: Schema) -> tuple[list[Column], list[Tree]]:
 
     columns: list[Column] = []
     readings = {}  # by the trees' column: its raw column, and its value for each example of that
-    for feature, places in schema.placed_features():
-        column = column_of(feature, thresholds[places.start], schema.missing)
-        examples = column.encoded.astype(np.float64)
+    for features, ranges in _by_column(schema):
+        column = column_of(features, [thresholds[own.start] for own in ranges], schema.missing)
+        offsets = {feature: offset for offset, feature in enumerate(chain(*ranges))}
         for place, span in enumerate(spans):
-            if span.start in places:
-                own = examples[:, span.start - places.start : span.stop - places.start]
+            if span.start in offsets:
+                own = column.encoded[:, [offsets[feature] for feature in span]].astype(np.float64)
                 readings[place] = len(columns), own @ np.arange(1, len(span) + 1) / steps[place]
         columns.append(column)
 
@@ -214,24 +224,21 @@ def _forest(scorer: Trees, schema: Schema) -> tuple[list[Column], list[Tree]]:
 
 def _linear(scorer: Weights, schema: Schema) -> tuple[list[Column], list[Tree], list[Slope]]:
     """Standardised numbers have slopes. All other features of a column are looked up in one tree."""
-    all_steps = scorer.grid.scale.double().numpy()
+    steps = scorer.grid.scale.double().numpy()
+    weights = scorer.weight.numpy().copy()
     limit = 2.0**scorer.grid.bits
     columns: list[Column] = []
     trees = []
     slopes = []
-    for place, (feature, places) in enumerate(schema.placed_features()):
-        columns.append(column_of(feature, (), schema.missing))
-        steps = all_steps[places]
-        weights = scorer.weight.numpy()[places]
-        if isinstance(feature, Scalar) and not feature.words and weights[0]:
-            own_limit = min(limit, _MOST_STANDARD_SCORE * steps[0])
-            slopes.append(
-                Slope(
-                    place, feature.single, feature.mean, feature.scale, steps[0], own_limit, int(weights[0])
-                )
-            )
-            weights[0] = 0
-        terms = (columns[place].encoded * steps).clip(-limit, limit).round() @ weights
+    for place, (features, ranges) in enumerate(_by_column(schema)):
+        columns.append(column := column_of(features, [()] * len(features), schema.missing))
+        for feature, (first, *_) in zip(features, ranges, strict=True):
+            if isinstance(column, Numbers) and isinstance(feature, Scalar) and weights[first]:
+                own_limit = min(limit, _MOST_STANDARD_SCORE * steps[first])
+                slopes.append(Slope(place, feature, steps[first], own_limit, int(weights[first])))
+                weights[first] = 0
+        own = list(chain(*ranges))
+        terms = (column.encoded * steps[own]).clip(-limit, limit).round() @ weights[own]
         trees.append(_look_up(columns, place, terms, np.unique(terms)))
     return columns, trees, slopes
 
@@ -270,12 +277,12 @@ def _pieces(margins: list[float], log_odds: list[float]) -> list[Piece]:
 
 
 def _require_one_missing_value(raw: RawModel, flag: str) -> None:
-    """To scikit-learn's encoders `None` is a value like any other, which matters if training had it."""
+    """`None` matters only if training had it. Otherwise it is just one more unseen value."""
     for place, column in enumerate(raw.columns):
-        if isinstance(column, Categories) and None in column.levels:
-            none = column.levels.index(None) + 1
-            if all(raw.tells_apart(place, none, other) for other in (column.missing, UNSEEN)):
-                raise DerandError(
-                    f"The model tells None from NaN in column {column.name!r}, and {flag} has one missing "
-                    "value. Train it on X.fillna(np.nan), which has NaN for both."
-                )
+        if not isinstance(column, Categories):
+            continue
+        if all(raw.tells_apart(place, column.none, other) for other in (column.missing, UNSEEN)):
+            raise DerandError(
+                f"The model tells None from NaN in column {column.name!r}, and {flag} has one missing "
+                "value. Train it on X.fillna(np.nan), which has NaN for both."
+            )

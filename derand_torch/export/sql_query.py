@@ -206,9 +206,13 @@ class _Query:
 
     def _slope(self, slope: Slope) -> Sql:
         value = _name(f"value_{slope.column}")
-        number = self._single(value, _LARGEST_SINGLE) if slope.single else _clipped(value, LARGEST)
+        number = self._single(value, _LARGEST_SINGLE) if slope.feature.single else _clipped(value, LARGEST)
         steps = _formula(
-            "(:x - :mean) / :scale * :steps", x=number, mean=slope.mean, scale=slope.scale, steps=slope.steps
+            "(:x - :mean) / :scale * :steps",
+            x=number,
+            mean=slope.feature.mean,
+            scale=slope.feature.scale,
+            steps=slope.steps,
         )
         whole = _formula(
             DIALECTS[self.dialect].nearest_integer, self.dialect, x=self._single(steps, slope.limit)

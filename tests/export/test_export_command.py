@@ -131,6 +131,16 @@ def test_without_its_runtime_a_file_is_written_and_called_unchecked(tmp_path, mo
         dr.export_lightgbm(model, tmp_path / "model.txt", check=awkward.strangers())
 
 
+def test_a_key_is_no_input_and_a_constant_model_is_exported_too(tmp_path):
+    X = pd.DataFrame({"job": ["cook"] * 50, "income": 1.0})
+    model = as_model(dr.Classifier(strategy=dr.Distill()).fit(X, np.arange(50) % 5 == 0))
+    model.schema.key = "id"
+    assert "agrees" in dr.export_lightgbm(model, tmp_path / "file")
+    assert "agrees" in dr.export_onnx(model, tmp_path / "file", raw=True)
+    dr.export_sql(model, tmp_path / "file", dialect="duckdb", table=runtimes.TABLE)
+    assert not runtimes.duckdb(tmp_path / "file", X)[0].any()
+
+
 def test_many_categories_that_are_numbers(tmp_path):
     X = pd.DataFrame({"code": pd.Categorical(np.arange(1500) % 150)})
     y = (X["code"].cat.codes % 7 < 3).to_numpy(int)

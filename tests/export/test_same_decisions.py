@@ -78,6 +78,16 @@ def test_a_run_on_a_file_with_yes_and_no_and_a_number_for_missing(kind, derand, 
     compare(dr.load("run/models/distill"), with_placeholder(awkward.strangers()), is_linear=kind == "linear")
 
 
+def test_a_retrain_that_encodes_its_columns_in_a_second_way(compare):
+    previous = awkward.fitted("lightgbm")
+    X, y, group = awkward.applicants(600)
+    X = X.assign(job=X[JOB])[previous.feature_names_in_]
+    model = awkward.distilled().set_params(previous=previous, max_flips=0.05).fit(X, y, group)
+    assert len(as_model(model).schema.features) > X.shape[1]
+    rows = awkward.strangers()
+    compare(model, rows.assign(job=rows[JOB]))
+
+
 @pytest.mark.parametrize("path", TABLES, ids=lambda path: path.stem)
 def test_a_table_with_the_awkward_columns_added(path, compare):
     X = pd.read_parquet(path)
