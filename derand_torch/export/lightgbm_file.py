@@ -72,7 +72,7 @@ def lightgbm_artifact(raw: RawModel) -> Artifact:
 
 
 def _require_expressible(raw: RawModel) -> None:
-    if raw.slopes:
+    if raw.is_linear:
         raise DerandError(f"--lightgbm writes trees, and this model is linear. {_OTHER_FORMATS}")
     for place, column in enumerate(raw.columns):
         if isinstance(column, Categories) and raw.tells_apart(place, column.missing, UNSEEN):

@@ -110,6 +110,7 @@ class RawModel:
     cut: float
     link: list[Piece]
     labels: list[Any]
+    is_linear: bool
 
     @cached_property
     def tests(self) -> dict[int, set[Any]]:
@@ -160,9 +161,9 @@ def raw_model(model: Model, flag: str) -> RawModel:
 
     constant = Leaf(sum(tree.value for tree in trees if isinstance(tree, Leaf)))
     trees = [*(tree for tree in trees if isinstance(tree, Split)), constant]
-    raw = RawModel(
-        columns, trees, slopes, unit, distilled.cut, _pieces(**distilled.link), model.schema.classes
-    )
+    link = _pieces(**distilled.link)
+    is_linear = isinstance(scorer, Weights)
+    raw = RawModel(columns, trees, slopes, unit, distilled.cut, link, model.schema.classes, is_linear)
     for place, column in enumerate(columns):
         if isinstance(column, Categories):
             raw.columns[place] = column.keeping(raw.tested_codes(place))

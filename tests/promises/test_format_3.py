@@ -36,3 +36,9 @@ def test_a_cut_decides_and_scores_as_it_did(name):
     rows = pd.read_csv(FOLDER / "applicants.csv")
     assert model.predict(rows).tolist() == rows[name].tolist()
     assert model.predict_score(rows) == pytest.approx(rows[f"{name} score"], abs=1e-7)
+
+
+def test_a_column_of_yes_and_no_is_still_text_to_an_export(tmp_path):
+    model = dr.load(FOLDER / "models" / "yes_and_no")
+    assert model.predict(pd.DataFrame({"owner": ["yes", "no"]})).tolist() == [True, False]
+    assert "'owner': string" in dr.export_onnx(model, tmp_path / "model.onnx", raw=True)
