@@ -142,7 +142,7 @@ def test_a_key_is_no_input_and_a_constant_model_is_exported_too(tmp_path):
 
 
 def test_many_categories_that_are_numbers(tmp_path):
-    X = pd.DataFrame({"code": pd.Categorical(np.arange(1500) % 150)})
+    X = pd.DataFrame({"code": pd.Categorical(np.arange(4500) % 150)})
     y = (X["code"].cat.codes % 7 < 3).to_numpy(int)
     model = dr.Classifier(strategy=dr.Distill()).fit(X, y)
     dr.export_sql(model, tmp_path / "model.sql", dialect="duckdb", table=runtimes.TABLE)
