@@ -154,9 +154,10 @@ def _binned(numbers: np.ndarray) -> np.ndarray:
     return marks[np.searchsorted((marks[1:].astype(float) + marks[:-1]) / 2, numbers)]
 
 
-def _leaves(rows: float) -> int:
+def _leaves(rows: int, worth: float) -> int:
     """More rows bear larger trees: 7 leaves for 1,500 rows, 13 for 20,000 and 30 for half a million."""
-    return min(2 * LEAVES, max(4, round((1.5 * rows) ** 0.25)))
+    fewest = 4 if worth == 1 else 3
+    return min(2 * LEAVES, max(fewest, round((1.5 * rows * worth**2) ** 0.25)))
 
 
 def _fit(
@@ -171,7 +172,7 @@ def _fit(
     model = HistGradientBoostingClassifier(
         learning_rate=_RATE,
         max_iter=rounds,
-        max_leaf_nodes=_leaves(len(y) * table.worth),
+        max_leaf_nodes=_leaves(len(y), table.worth),
         min_samples_leaf=min(round(_LEAF_ROWS / table.worth), max(1, len(y) // 10)),
         l2_regularization=_PENALTY / table.worth,
         categorical_features=None,

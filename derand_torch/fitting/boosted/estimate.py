@@ -96,8 +96,9 @@ def missed_out_of_fold(ensemble: Ensemble, compiled: CompiledProblem) -> Iterato
     excess = figures.excess.nan_to_num(0.0)
     if len(excess) and excess.max() > _NOTICEABLE:
         worst = int(excess.argmax())
+        advice = " A confidence, such as task.confidence=0.9, trains on those scores." * (not compiled.strata)
         yield (
             "On so few rows the trees flatter the rates: scored out of fold, "
             f"{compiled.problem.constraints[worst]} is exceeded {compiled.miss(figures, worst, 2)}, and "
-            "new rows may do the same. A confidence, such as task.confidence=0.9, trains on those scores."
+            f"new rows may do the same.{advice}"
         )

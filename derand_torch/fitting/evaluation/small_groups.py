@@ -39,12 +39,13 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
     ]
     for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
         supported = math.ceil(200 * each.error) / 100
-        remedy = f"These rows can support a slack of about {supported:g}. Ask for that, or merge"
+        remedy = f"These rows can support a slack of about {supported:g}. Ask for that, merge"
         if supported > _USEFUL_SLACK:
-            remedy = "These rows can support no useful slack. Remove them, or merge"
+            remedy = "These rows can support no useful slack. Merge"
         yield (
             f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves it by about "
-            f"{each.error:.2f}. {remedy} that group with a larger one in your data."
+            f"{each.error:.2f}. {remedy} that group with a larger one in your data, or leave it out with "
+            "task.min_group (in Python, min_group=)."
         )
 
 
