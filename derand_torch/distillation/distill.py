@@ -16,6 +16,7 @@ from derand_torch.distillation.one_cut import Cut, OneCut, Scorer, Trees, Weight
 from derand_torch.distillation.shortcomings import is_constant, shortcoming
 from derand_torch.distillation.steering import Shortfall, Steering
 from derand_torch.distillation.task import Candidate, Task
+from derand_torch.distillation.teacher import teacher_margins
 from derand_torch.encoding.features import OneHot
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning
@@ -72,25 +73,29 @@ class Distill(Strategy):
 
     def choose(self, ensemble: Ensemble, data: FitData) -> tuple[Task, Candidate]:
         check_output(ensemble.members.output)
-        task = self._task(ensemble.members, data)
+        task = self._task(ensemble, data)
         violation, loss = _of_ensemble(ensemble, task, data)
         enough = Shortfall(violation, loss + self.tolerance)
         return task, _best(_candidates(task, ensemble), task.steering, enough)
 
-    def _task(self, members: Members, data: FitData) -> Task:
+    def _task(self, ensemble: Ensemble, data: FitData) -> Task:
+        members = ensemble.members
         if not isinstance(members.bank, Heads | LinearBank):
             raise cannot_distill("a network")
         rows = data.rows
-        probabilities = None
+        probabilities = teacher = None
         if isinstance(members.bank, Heads):
             probabilities = probabilities_of(rows.scored(members)).cpu().double().unflatten(1, (2, -1))
+            teacher = teacher_margins(ensemble, probabilities)
         steering = Steering(data.require_compiled(self.name), rows.labels.map(Tensor.cpu))
         training = (data.cluster_rows or rows).labels.map(Tensor.cpu)
         weight = (
             torch.ones(len(training), dtype=torch.float64) if training.weight is None else training.weight
         )
         x = rows.features(members.grid.width).cpu()
-        return Task(x, weight, steering, probabilities, self._orders, self._unread, dict(self._blanks))
+        return Task(
+            x, weight, steering, probabilities, teacher, self._orders, self._unread, dict(self._blanks)
+        )
 
 
 def cut_model(

@@ -1,6 +1,6 @@
 """Folds the constraints' correction into the label's forest, as further trees.
 
-The best correction is a function of each row's probabilities of the groups. A small forest learns that
+The teacher's correction is a function of each row's probabilities of the groups. A small forest learns that
 function from the features, and its scale and the cut are then solved for again.
 """
 
@@ -30,15 +30,20 @@ _PARTS = 5  # runs of its trees that get a scale of their own. More would fit th
 _MONOTONE_TREES = 120  # of a forest that takes the label's place
 _MONOTONE_RATE = 0.2
 _LEAST_LABEL_SCALE = 0.01  # beside a correction's, for the label's trees to keep their own leaves
+_RIDGE = 1e-5
 _SCORE_STEPS = 256
 _SUREST_SCORE = 1e-6
 
 
 @dataclass(frozen=True)
-class _Forest:
+class Sum:
     trees: list[Node]
     sums: Tensor
     surprise: Tensor
+
+    @property
+    def scores(self) -> Tensor:
+        return self.sums + self.surprise
 
 
 def forest_candidates(task: Task, scorer: CellProbabilities, rounds: int) -> Iterator[Iterator[Candidate]]:
@@ -48,7 +53,7 @@ def forest_candidates(task: Task, scorer: CellProbabilities, rounds: int) -> Ite
     second start is a monotone forest that has learnt the whole corrected score.
     """
     plain, sums = _label_forest(scorer, task.x)
-    label = _Forest(margin_trees(plain), sums, task.surprise(sums, scorer.odds))
+    label = Sum(margin_trees(plain), sums, task.surprise(sums, scorer.odds))
     is_users = isinstance(scorer.label, TreeLogits)
     read = {split.column for tree in label.trees for split in splits_of(tree)} if is_users else None
     corrector = ForestCorrector(task, plain, read)
@@ -105,10 +110,10 @@ class ForestCorrector:
         """With unseen and missing categories alike, since a LightGBM file cannot tell them apart."""
         return [merged(tree, self.blanks) for tree in trees]
 
-    def forest(self, trees: list[Node], surprise: Tensor) -> _Forest:
-        return _Forest(trees, compile_forest([trees], self.columns, self.steps)(self.task.x)[:, 0], surprise)
+    def forest(self, trees: list[Node], surprise: Tensor) -> Sum:
+        return Sum(trees, compile_forest([trees], self.columns, self.steps)(self.task.x)[:, 0], surprise)
 
-    def candidates(self, forest: _Forest, rounds: int, origin: str) -> Iterator[Candidate]:
+    def candidates(self, forest: Sum, rounds: int, origin: str) -> Iterator[Candidate]:
         own = len(forest.trees)
         for done in range(rounds + 1):
             forest = self.corrected(forest) if done else forest
@@ -120,11 +125,11 @@ class ForestCorrector:
             return False
         return all(keeps_order(tree, *ordered) for ordered in self.orders.items() for tree in trees)
 
-    def scorer(self, forest: _Forest) -> Trees:
+    def scorer(self, forest: Sum) -> Trees:
         return Trees.of(forest.trees, self.columns, self.steps, self.task.x[self.task.sample])
 
-    def corrected(self, forest: _Forest) -> _Forest:
-        scale, shift = self._ideal(forest)
+    def corrected(self, forest: Sum) -> Sum:
+        scale, shift = self.target(forest)
         baseline, *trees = self.regress(shift, scale * forest.sums + shift, self.count, _RATE)
         runs = [trees[run[0] : run[-1] + 1] for run in np.array_split(np.arange(len(trees)), _PARTS)]
         sums = torch.column_stack([forest.sums, compile_forest(runs, self.columns, self.steps)(self.task.x)])
@@ -137,26 +142,27 @@ class ForestCorrector:
         *scales, offset = factors.tolist()
         pairs = zip([forest.trees, *runs], scales, strict=True)
         kept = [scaled(tree, own) for run, own in pairs if own for tree in run]
-        return _Forest([*kept, offset], sums @ factors[:-1] + offset, scales[0] * forest.surprise)
+        return Sum([*kept, offset], sums @ factors[:-1] + offset, scales[0] * forest.surprise)
 
-    def relearnt(self, forest: _Forest) -> _Forest:
-        scale, shift = self._ideal(forest)
+    def relearnt(self, forest: Sum) -> Sum:
+        scale, shift = self.target(forest)
         margins = scale * forest.sums + shift
         trees = self.regress(margins, margins, _MONOTONE_TREES, _MONOTONE_RATE)
         return self.forest(trees, scale * forest.surprise)
 
-    def _ideal(self, forest: _Forest) -> tuple[float, Tensor]:
-        """The best margins that may read the groups' probabilities: a scale for the forest, and a shift."""
-        steering = self.task.steering
-        assert self.task.probabilities is not None
-        joint = self.task.probabilities + 1e-3
-        of_group = (joint / joint.sum(2, keepdim=True))[..., 1:].flatten(1)  # given each label
-        scores = forest.sums + forest.surprise
-        parts = torch.column_stack([scores, torch.ones(len(scores)), of_group])
-        start = parts.new_zeros(parts.shape[1])
-        start[:2] = torch.tensor([1, -steering.best_cut(scores, constrained=False)])
-        factors = steering.steer(parts, start, is_floored=torch.arange(len(start)) == 0)
-        return factors[0].item(), parts[:, 1:] @ factors[1:]
+    def target(self, forest: Sum) -> tuple[float, Tensor]:
+        """The teacher's margins, as a scale for the forest and a shift.
+
+        The scale is the one at which the groups' probabilities best explain the shift near the cut.
+        """
+        teacher = self.task.teacher
+        assert teacher is not None
+        parts = self.task.with_groups(forest.scores)
+        weight = closeness(teacher) * self.task.steering.weight
+        weighted = parts * (weight / weight.sum())[:, None]
+        moments = weighted.T @ parts + _RIDGE * torch.eye(parts.shape[1])
+        scale = max(0.0, torch.linalg.solve(moments, teacher @ weighted)[0].item())
+        return scale, teacher - scale * forest.scores
 
     def regress(self, target: Tensor, margins: Tensor, count: int, rate: float) -> list[Node]:
         """A constant, and then `count` trees."""

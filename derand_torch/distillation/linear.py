@@ -26,14 +26,17 @@ _RIDGE = 20.0  # in rows, so that a rare category gets little weight
 
 
 def label_candidates(task: Task, scorer: CellProbabilities, rounds: int) -> Iterator[Iterator[Candidate]]:
-    """From a linear model of the label."""
+    """From a linear model of the label, and then from the weights that come closest to the teacher."""
     label = scorer.label
     assert isinstance(label, LinearLogits)
     negative, positive = _coefficients(Directions(label.weight, label.unit), label.grid)
     start = positive - negative
     log_odds = Weights.of(start, label.grid, task.x).sums(task.x) + label.bias.diff()
     surprise = task.surprise(log_odds, scorer.odds)
-    yield LinearCorrector(task, label.grid, start[None]).candidates(start, surprise, rounds)
+    corrector = LinearCorrector(task, label.grid, start[None])
+    yield corrector.candidates(start, surprise, rounds)
+    if rounds and task.teacher is not None:
+        yield corrector.candidates(corrector.regress(task.teacher), surprise, rounds)
 
 
 def member_weights(members: Members, x: Tensor) -> Weights:

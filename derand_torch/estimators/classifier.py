@@ -182,7 +182,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             distilling.require_converted(converted)
             strategy = Retrain(strategy, previous, self.max_flips, schema)
         rows, of_label = _rows(schema, frame, labels, of_label, problem)
-        recipe = ScorerRecipe(one_hot_runs(schema), label)
+        recipe = ScorerRecipe(
+            one_hot_runs(schema), label, distilling.unread_features(strategy, label, schema)
+        )
         heads = partial(fit_heads, recipe=recipe, smoothing=self.smoothing, of_label=of_label)
         module = pipeline.fit(rows, problem, width, heads, strategy, confidence, shortcomings.of_search)
 

@@ -13,7 +13,9 @@ from derand_torch.distillation.monotone import directions_of, require_order
 from derand_torch.encoding.frames import type_of
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError
+from derand_torch.kernels.heads import LabelModel, LinearLogits, TreeLogits
 from derand_torch.kernels.output import Output
+from derand_torch.retraining.retrain import Retrain
 from derand_torch.strategies.base import Strategy
 
 
@@ -29,6 +31,21 @@ def check(strategy: Strategy, estimator: Any, monotone: Any, frame: pd.DataFrame
             require_known_parts(estimator)
         except Unconvertible as reason:
             raise cannot_distill("this estimator", reason) from None
+
+
+def unread_features(strategy: Strategy, label: LabelModel | None, schema: Schema) -> set[int]:
+    """Those that a correction may not read, and so the group's trees neither.
+
+    From trees that knew more of a row's group, the correction would learn the training rows by heart.
+    """
+    if not isinstance(strategy, Distill | Retrain):
+        return set()
+    read: set[int] = set()
+    if isinstance(label, TreeLogits):
+        read = read.union(*label.forest.columns.spans())
+    elif isinstance(label, LinearLogits):
+        read = set(label.weight.any(0).nonzero()[:, 0].tolist())
+    return set(range(len(schema.feature_names))) - read if read else set()
 
 
 def require_converted(converted: Converted | str | None) -> None:

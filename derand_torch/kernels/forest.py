@@ -4,7 +4,7 @@ Each leaf is one bit. For every column and bin, a mask has the bits of the leave
 The AND of a row's masks leaves one bit in each tree. Leaf values are integers, so their sum is exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -41,11 +41,12 @@ class Columns(SavedModule, tag="columns"):
         self.register_buffer("places", places.T.to(numbers.device), persistent=False)
 
     @staticmethod
-    def of_all(features: int, runs: Sequence[Sequence[int]]) -> "Columns":
-        """Every one of so many `features` that is in no run is a number."""
-        hot = {feature for start, width in runs for feature in range(start, start + width)}
-        numbers = [feature for feature in range(features) if feature not in hot]
-        return Columns(torch.tensor(numbers, dtype=torch.long), [list(run) for run in runs])
+    def of_all(features: int, runs: Sequence[Sequence[int]], without: Collection[int] = ()) -> "Columns":
+        """Each of so many `features` that is in no run is a number. Those `without` are left out."""
+        spans = [range(start, start + width) for start, width in runs]
+        numbers = sorted(set(range(features)).difference(*spans, without))
+        kept = [[span.start, len(span)] for span in spans if set(span).difference(without)]
+        return Columns(torch.tensor(numbers, dtype=torch.long), kept)
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.runs)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from derand_torch.distillation.forests import CORRECTION_TREES, ForestCorrector
+from derand_torch.distillation.forests import CORRECTION_TREES, ForestCorrector, Sum
 from derand_torch.distillation.linear import LinearCorrector
 from derand_torch.distillation.one_cut import Scorer, Trees, Weights
 from derand_torch.distillation.plain_trees import leaves_of, renumbered, scaled
@@ -67,7 +67,7 @@ class ForestBlends:
 
         affordable = int(_CORRECTION_GROWTH * self.fresh_size / LEAVES)
         count = min(CORRECTION_TREES, max(_FEWEST_CORRECTION_TREES, affordable))
-        corrector = ForestCorrector(task, self.plain, _read(self.trees), count)
+        corrector = _Restorer(task, self.plain, _read(self.trees), count)
         return corrector.candidates(corrector.forest(trees or [0.0], surprise), _ROUNDS, "")
 
     @cached_property
@@ -75,6 +75,17 @@ class ForestBlends:
         assert self.margins is not None
         each = compile_forest([[tree] for tree in self.trees], self.plain.columns, self.plain.steps)
         return curvature(each(self.made_up), closeness(self.margins))
+
+
+class _Restorer(ForestCorrector):
+    def target(self, forest: Sum) -> tuple[float, Tensor]:
+        """The least shift by the groups' probabilities that meets the constraints. The teacher is too far."""
+        steering = self.task.steering
+        parts = self.task.with_groups(forest.scores)
+        start = parts.new_zeros(parts.shape[1])
+        start[:2] = torch.tensor([1, -steering.best_cut(forest.scores, constrained=False)])
+        factors = steering.steer(parts, start, is_floored=torch.arange(len(start)) == 0)
+        return factors[0].item(), parts[:, 1:] @ factors[1:]
 
 
 def can_blend(old: Scorer, fresh: Scorer, task: Task) -> bool:

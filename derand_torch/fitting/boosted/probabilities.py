@@ -1,6 +1,6 @@
 """Fits the scorer that heads share: each row's probability of being in each cell."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -68,13 +68,15 @@ class ScorerRecipe:
     Attributes:
         runs: The `[start, width]` of each category's one-hot features.
         label: The user's own model of the label. None boosts one.
+        unread: Features that the trees leave alone.
     """
 
     runs: Sequence[Sequence[int]] = ()
     label: LabelModel | None = None
+    unread: Collection[int] = ()
 
     def columns(self, features: int) -> Columns:
-        return Columns.of_all(features, self.runs)
+        return Columns.of_all(features, self.runs, without=self.unread)
 
     def fit(self, cells: "Cells") -> FoldedScorer:
         """The odds are left at one."""
