@@ -74,7 +74,6 @@ def weigh(
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
     from derand_torch.fitting.boosted.estimate import missed_out_of_fold
-    from derand_torch.fitting.boosted.head_agreement import drawn_together
     from derand_torch.guarantees.confidence import tighten
     from derand_torch.solvers.mixing import best_mixture
     from derand_torch.solvers.review import review
@@ -88,7 +87,6 @@ def weigh(
         ensemble = Ensemble.of(pool, best_mixture(estimate.compiled, estimate.terms), estimate)
     else:
         ensemble = Ensemble.of(pool, (weights_for or partial(best_mixture, compiled))(pool.terms))
-    ensemble = drawn_together(ensemble, data)
     if pool.unseen is not None and confidence is None:
         _warn(missed_out_of_fold(ensemble, compiled))
     labels = (data.counted_rows or data.rows).labels

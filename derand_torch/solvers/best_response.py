@@ -44,10 +44,9 @@ def best_responses(
     compiled: CompiledProblem,
     row_counts: Tensor,
     respond: Responder,
-    patience: int = 1,
     give: Tensor | None = None,
 ) -> Responses:
-    """The members that the best mixture needs. It stops after `patience` rounds in a row without a gain.
+    """The members that the best mixture needs.
 
     A limit whose `give` is above 1 is that many times cheaper to exceed.
     """
@@ -74,16 +73,14 @@ def best_responses(
     for sign in (1, -1):  # accept nobody, and everybody
         add(unconstrained, sign * torch.ones_like(row_counts[:, :ROWS]))
     centre = unconstrained
-    idle = 0
     for _ in range(min(_MOST_ROUNDS, _MOST_COUNTS // (2 * row_counts.numel()))):
         weights, _, duals = (
             priced_mixture(compiled, program.terms, **settings) if is_curved else program.solve()
         )
         mixed = weights @ program.terms
         of_terms = lagrangian(compiled, duals, mixed)
-        gained = (program.terms @ of_terms).min() - add(duals) @ of_terms >= _GOOD_ENOUGH * size
-        idle = 0 if gained else idle + 1
-        if idle >= (patience if len(limits) else 1):
+        gain = (program.terms @ of_terms).min() - add(duals) @ of_terms
+        if gain < _GOOD_ENOUGH * size:
             break
         centre = centre.lerp(duals, 0.3)  # duals swing widely; a column from their average saves rounds
         add(centre)

@@ -5,13 +5,12 @@ from typing import NamedTuple
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.solvers.ensemble import Ensemble
-from derand_torch.solvers.rows import Rows, count_members, count_model
+from derand_torch.solvers.rows import count_members, count_model
 from derand_torch.strategies.balanced import Balanced
 from derand_torch.strategies.base import FitData, Strategy, single
 from derand_torch.strategies.best_iterate import pool_of
 from derand_torch.strategies.hashing import Hashing
 from derand_torch.strategies.lsh import LSH
-from derand_torch.strategies.orderliness import Neighbours
 from derand_torch.strategies.threshold import Threshold
 from derand_torch.strategies.varbin import VarBin
 
@@ -29,7 +28,7 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Strategy):
-    """Tries the strategies and picks by constraints first, then the objective, then orderliness.
+    """Tries the strategies, the most orderly first, and picks by the constraints and then the objective.
 
     Objectives within `tolerance` of the stochastic model's count as equally good. It looks at the training
     rows, and at the validation rows if the constraints were tightened on them.
@@ -53,55 +52,38 @@ class Auto(Strategy):
         def shortfall(candidate: _Candidate) -> tuple[float, float]:
             return max(candidate.violation, unavoidable), max(candidate.loss, good_loss)
 
-        chosen = judge("one snapshot", _best_snapshot(ensemble, data, compiled))
+        terms_per_cluster = len(ensemble.members) * len(stochastic)
+        most_clusters = min(len(rows) // _ROWS_PER_CLUSTER, _MOST_TERMS // terms_per_cluster)
+        tried = [judge("one snapshot", _best_snapshot(ensemble, data, compiled))]
+        for name, strategy in self._strategies(most_clusters):
+            if shortfall(tried[-1]) == (unavoidable, good_loss):
+                break
+            tried.append(judge(name, strategy.fit(ensemble, data)))
+        # A lone snapshot may be a constant: it meets any parity, but keeps nothing of the ensemble.
+        if len(tried) > 1 and tried[0].loss > max(each.loss for each in tried[1:]) + self.tolerance:
+            tried = tried[1:]
+        chosen = min(tried, key=shortfall)
+
+        passing = sum(candidate.violation <= 0 for candidate in tried)
+        smoothed = "" if data.counted_rows is None else "smoothed "
+        counted = f"{passing} of {len(tried)} candidates met the {smoothed}constraints"
         if shortfall(chosen) == (unavoidable, good_loss):
-            reason = "it does as well as the ensemble by itself"
+            reason = "it is the most orderly kind that does as well as the ensemble"
+        elif passing:
+            reason = f"{counted}, and it has the best objective of those"
         else:
-            terms_per_cluster = len(ensemble.members) * len(stochastic)
-            most_clusters = min(len(rows) // _ROWS_PER_CLUSTER, _MOST_TERMS // terms_per_cluster)
-            tried = [chosen]
-            for family in self._families(most_clusters):
-                for name, strategy in family:
-                    tried.append(judge(name, strategy.fit(ensemble, data)))
-                    if shortfall(tried[-1]) == (unavoidable, good_loss):
-                        break
-            # A lone snapshot may be a constant: it meets any parity, but keeps nothing of the ensemble.
-            if chosen.loss > max(candidate.loss for candidate in tried[1:]) + self.tolerance:
-                tried = tried[1:]
-            least = min(map(shortfall, tried))
-            finalists = [candidate for candidate in tried if shortfall(candidate) == least]
-            chosen = _most_orderly(finalists, rows, ensemble.members.grid.width)
-            passing = sum(candidate.violation <= 0 for candidate in tried)
-            smoothed = "" if data.counted_rows is None else "smoothed "
-            reason = f"{passing} of {len(tried)} candidates met the {smoothed}constraints, and "
-            if not passing:
-                reason += "it came closest"
-            elif least[1] > good_loss:
-                reason += "it has the best objective of those"
-            elif len(finalists) == 1:
-                reason += "it alone also kept the objective"
-            else:
-                reason += f"it is the most orderly of the {len(finalists)} that also kept the objective"
+            reason = f"{counted}, and it came closest"
         chosen.model.origin = {"chose": chosen.name, "note": f"chose {chosen.name}: {reason}"}
         return chosen.model
 
-    def _families(self, most_clusters: int) -> Iterator[list[tuple[str, Strategy]]]:
-        """Each is in falling order of orderliness, so none need be tried after one that is good enough."""
-        yield [("threshold", Threshold())]
-        counts = [count for count in _CLUSTERS if count <= max(_CLUSTERS[0], most_clusters)]
-        yield [
-            (f"balanced with {count} clusters", Balanced(seed=self.seed, clusters=count, strict=True))
-            for count in counts
-        ]
-        for strategy in (VarBin, LSH, Hashing):
-            yield [(strategy.name, strategy(seed=self.seed))]
-
-
-def _most_orderly(finalists: list[_Candidate], rows: Rows, width: int) -> _Candidate:
-    if len(finalists) == 1:
-        return finalists[0]
-    neighbours = Neighbours(rows, width)
-    return max(finalists, key=lambda candidate: neighbours.orderliness(candidate.model))
+    def _strategies(self, most_clusters: int) -> Iterator[tuple[str, Strategy]]:
+        """In falling order of orderliness, so none need be tried after one that is good enough."""
+        yield "threshold", Threshold()
+        for count in _CLUSTERS:
+            if count <= max(_CLUSTERS[0], most_clusters):
+                yield f"balanced with {count} clusters", Balanced(seed=self.seed, clusters=count, strict=True)
+        for strategy in (LSH, VarBin, Hashing):
+            yield strategy.name, strategy(seed=self.seed)
 
 
 def _best_snapshot(ensemble: Ensemble, data: FitData, compiled: CompiledProblem) -> Deterministic:

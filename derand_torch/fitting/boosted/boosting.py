@@ -42,11 +42,9 @@ class Table:
     @staticmethod
     def of(x: Tensor, columns: Columns, weight: Tensor | None) -> "Table":
         values = np.concatenate([columns(part.cpu()).float().numpy() for part in chunks(x)])
-        if weight is None:
-            return Table(columns, values, None)
         for numbers in values.T[: len(columns.numbers)]:
             numbers[:] = _binned(numbers)
-        return Table(columns, values, weight.cpu().numpy())
+        return Table(columns, values, None if weight is None else weight.cpu().numpy())
 
     def __getitem__(self, rows: np.ndarray) -> "Table":
         return replace(
@@ -147,7 +145,7 @@ def _ranks(codes: np.ndarray, levels: int, y: np.ndarray, weight: np.ndarray | N
 
 
 def _binned(numbers: np.ndarray) -> np.ndarray:
-    """Each as the nearest of a few quantiles. With weights, scikit-learn takes seconds to find its own."""
+    """Each as the nearest of a few quantiles. scikit-learn would find its own in every fit, and slowly."""
     if len(np.unique(numbers)) <= _BINS:
         return numbers
     marks = np.unique(np.quantile(numbers, (np.arange(_BINS) + 0.5) / _BINS, method="nearest"))

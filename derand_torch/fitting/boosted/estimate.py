@@ -26,7 +26,6 @@ from derand_torch.solvers.mixing import priced_mixture
 from derand_torch.solvers.rows import Rows, count_members
 from derand_torch.strategies.margins import stacked
 
-_PRICE = 2.0  # of a unit of excess out of fold, in losses of the worst constant answer
 _SPARE = 1.05  # times the excess that is allowed, so that the eased problem is not on the edge of feasible
 _BOUNDLESS = 1e6
 _NOTICEABLE = 0.03  # a miss on the out-of-fold scores
@@ -46,9 +45,8 @@ class Estimate:
         labels = copies[0].labels
         on_copies = held_out.on_copies(compiled, len(copies), _countable(compiled, labels))
         estimated = slice(on_copies.stated.stop - compiled.stated.stop, on_copies.stated.stop)
-        worst = compiled.loss(constants(compiled, labels)[1]).abs().max().item() or 1.0
         give = torch.ones(len(on_copies.limits), dtype=torch.float64)
-        give[estimated] = FIRM * compiled.goal_size / (_PRICE * worst)
+        give[estimated] = FIRM * compiled.goal_size / _price(compiled, labels)
         return Estimate(stacked(*copies), on_copies, estimated, give)
 
     def margins(self, terms: Tensor) -> Margins:
@@ -66,6 +64,11 @@ def counted_only(estimate: Margins) -> CompiledProblem:
     counted, estimated = compiled.owner[compiled.stated].tensor_split([-len(estimate.sizes)])
     forms = (owners.bincount(minlength=len(compiled.problem.constraints)) for owners in (counted, estimated))
     return held_out.with_margins(compiled, -_BOUNDLESS * torch.eq(*forms)[estimated].double())
+
+
+def _price(compiled: CompiledProblem, labels: Labels) -> float:
+    """Of a unit of excess out of fold: the loss of the worst constant answer."""
+    return compiled.loss(constants(compiled, labels)[1]).abs().max().item() or 1.0
 
 
 def _countable(compiled: CompiledProblem, labels: Labels) -> Tensor:

@@ -31,7 +31,6 @@ from derand_torch.strategies.base import FitData
 
 _MANY_ROWS = 5_000  # in every cell. With so many, the counted rates are as good as any estimate
 _EXPECTED_ROWS = 2_048  # on which the objective is estimated
-_PATIENCE = 4  # rounds without a gain: the probabilities are estimates, so one such round proves nothing
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def _search(
     compiled: CompiledProblem, scored: Scored, rows: Rows, examples: Labels, give: Tensor | None = None
 ) -> Responses:
     respond = _Responder(compiled, rows, scored.cells.places(compiled, examples))
-    found = best_responses(compiled, respond.row_counts, respond, _PATIENCE, give)
+    found = best_responses(compiled, respond.row_counts, respond, give)
     if compiled.output.width > 1 or not is_worth_every_cut(compiled, found.terms):
         return found
     head = _plain_head(compiled, scored.model.scorer)
@@ -162,7 +161,7 @@ class _Responder:
         self.row_counts = compiled.row_counts(self.labels)
 
     def __call__(self, costs: Tensor) -> tuple[Tensor, Tensor]:
-        head = whole_heads(pad(-costs[self.places].sum(0).T, (0, 1)))
+        head = _whole_heads(pad(-costs[self.places].sum(0).T, (0, 1)))
         weight = head[:, :-1]
         if self.compiled.output.kind == "multiclass":
             decisions = (self.probabilities @ weight.T).argmax(1, keepdim=True)
@@ -177,21 +176,10 @@ class _Responder:
         return head, torch.stack([*accepted, self.row_counts[:, ROWS]], dim=1)
 
 
-def whole_heads(heads: Tensor) -> Tensor:
+def _whole_heads(heads: Tensor) -> Tensor:
     """Each scaled and rounded to the integers that the kernel takes."""
     largest = heads[..., :-1].abs().amax((-2, -1), keepdim=True)
     return (heads / torch.where(largest > 0, largest, 1) * 2**WEIGHT_BITS).round()
-
-
-def heads_of(members: Members) -> Tensor:
-    assert isinstance(members.bank, Heads)
-    return torch.cat([members.bank.weight[members.source].double(), members.offsets[..., None]], dim=2)
-
-
-def with_heads(members: Members, heads: Tensor) -> Members:
-    """Other `heads` on the same scorer."""
-    bank = members.bank.replace(weight=heads[..., :-1].long())
-    return members.replace(bank=bank, source=torch.arange(len(heads)), offsets=heads[..., -1].clone())
 
 
 def _plain_head(compiled: CompiledProblem, scorer: CellProbabilities) -> Tensor:
@@ -199,7 +187,7 @@ def _plain_head(compiled: CompiledProblem, scorer: CellProbabilities) -> Tensor:
     by_label = torch.diag(1 / scorer.odds).repeat_interleave(scorer.groups, dim=1)
     if compiled.output.kind == "binary":
         by_label = by_label.diff(dim=0).expand(compiled.output.width, -1)
-    return whole_heads(pad(by_label, (0, 1)))
+    return _whole_heads(pad(by_label, (0, 1)))
 
 
 def _members(compiled: CompiledProblem, scorer: CellProbabilities, heads: Tensor, x: Tensor) -> Members:
