@@ -182,6 +182,11 @@ def _whole_heads(heads: Tensor) -> Tensor:
     return (heads / torch.where(largest > 0, largest, 1) * 2**WEIGHT_BITS).round()
 
 
+def heads_of(members: Members) -> Tensor:
+    assert isinstance(members.bank, Heads)
+    return torch.cat([members.bank.weight[members.source].double(), members.offsets[..., None]], dim=2)
+
+
 def _plain_head(compiled: CompiledProblem, scorer: CellProbabilities) -> Tensor:
     """The likeliest label, by the label model's own probabilities."""
     by_label = torch.diag(1 / scorer.odds).repeat_interleave(scorer.groups, dim=1)
