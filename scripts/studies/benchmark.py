@@ -1,7 +1,6 @@
 """Speed and scale as ratios. Times are CPU seconds on one thread, or wall seconds with OMP_NUM_THREADS=2."""
 
 import argparse
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,8 +13,8 @@ import benchmark_exports
 import benchmark_fit
 import benchmark_groups
 import benchmark_networks
+import benchmark_startup
 import lightning as L
-import pyarrow.parquet as pq
 import torch
 from common import DERAND, SECONDS, in_turn, measure, mlp, population, show, trainer, write_table
 from torch import Tensor
@@ -50,36 +49,6 @@ def overhead() -> None:
             ),
         },
     )
-
-
-def startup() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        measure(
-            [
-                *DERAND,
-                "train",
-                *write_table(Path(folder, "small.parquet"), 2000),
-                "strategy=varbin",
-                "out=run",
-            ],
-            folder,
-        )
-        pq.read_table(Path(folder, "small.parquet")).to_pandas().head(100).to_csv(
-            Path(folder, "small.csv"), index=False
-        )
-        stack, just_torch = "import lightning, mlflow, hydra", "import torch"
-        commands = {
-            "train +strategy=varbin cache=false": stack,
-            "train cache=false": stack,
-            "predict run/models/varbin small.csv": just_torch,
-            "--help": just_torch,
-        }
-        base = {code: measure([sys.executable, "-c", code], folder, 3)[0] for code in (stack, just_torch)}
-        times = {command: measure([*DERAND, *command.split()], folder, 2)[0] for command in commands}
-    rows = [
-        (name, times[name], code, base[code], times[name] / base[code]) for name, code in commands.items()
-    ]
-    show("Whole commands", ["derand", SECONDS, "against", SECONDS, "ratio"], rows)
 
 
 def scale() -> None:
@@ -124,7 +93,8 @@ def beyond_memory() -> None:
 
 if __name__ == "__main__":
     # Whole commands come first, since a child's peak memory starts at what this process holds.
-    commands = {each.__name__: each for each in (startup, scale, boosted_scale, beyond_memory)}
+    commands = {each.__name__: each for each in (scale, boosted_scale, beyond_memory)}
+    commands["startup"] = lambda: benchmark_startup.run(arguments.against)
     commands |= {"groups": benchmark_groups.run, "exports": benchmark_exports.run}
     with_splits = {"fit": benchmark_fit.run, "boosted": benchmark_boosted.run}
     others = {"inference": benchmark_deciding.run, "overhead": overhead}
@@ -133,6 +103,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(names)}; by default all")
     parser.add_argument("--splits", type=int, default=10, help="how many `fit` and `boosted` average over")
+    parser.add_argument("--against", metavar="COMMIT", help="what `startup` compares with")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(names):
         parser.error(f"there is no section {unknown.pop()!r}")

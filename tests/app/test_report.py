@@ -356,3 +356,13 @@ def test_limits_that_force_a_constant_are_named_with_a_slack_that_helps(derand):
     assert "constant" not in first_lines(derand(*command, advice)[1])
     assert shows(promised, figures_on("train").objective["stochastic"])
     assert figures_on("test").objective["auto"] < before - 0.03
+
+
+def test_a_miss_that_smoothing_chose_is_not_blamed_on_the_limit(derand):
+    command = ["train", *rare_events(1.5, seed=0), "model=boosted", "strategy=auto", "task=equal_opportunity"]
+    command += ["task.objective=0.5*fnr()+0.5*fpr()", "task.slack=0.01", "out=run", "overwrite=true"]
+    said = first_lines(derand(*command)[1])
+    assert said.startswith("The model misses its constraint") and "frontier.at" not in said
+    advice = re.search(r"set (task.smoothing=\w+)", said)[1]
+    assert "misses its constraint on the training rows" not in first_lines(derand(*command, advice)[1])
+    assert figures_on("train").violation["auto"] <= 0

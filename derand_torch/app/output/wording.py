@@ -86,7 +86,8 @@ class Words:
 
     def expression(self, rate: Rate) -> str:
         if isinstance(rate, Basic):
-            return self.kind(rate) + (f" (for {self.scope(rate)})" if rate.where else "")
+            kind = self.kind(rate)
+            return f"{kind.removesuffix(',')} (for {self.scope(rate)})" if rate.where else kind
         if isinstance(rate, Gap) and rate.factor == 1:
             return f"the largest gap between groups of {self.column(rate.by)} in {self.expression(rate.rate)}"
         if isinstance(rate, Abs):

@@ -68,14 +68,9 @@ class Candidates:
 
 
 def candidates_for(setup: Setup) -> Candidates:
-    if is_network(setup):
+    if setup.is_network:
         return _of_network(setup)
     return _of_trees(setup) if setup.config["model"]["name"] == "boosted" else _of_thresholds(setup)
-
-
-def is_network(setup: Setup) -> bool:
-    model = setup.config["model"]
-    return "_target_" in model or model["name"] not in ("boosted", "thresholds")
 
 
 def reference_pool(setup: Setup) -> Pool:

@@ -35,6 +35,12 @@ class Setup:
         """By split."""
         return self.dataset.splits
 
+    @property
+    def is_network(self) -> bool:
+        """Whether the model is trained by gradients. The members of any other are searched for."""
+        model = self.config["model"]
+        return "_target_" in model or model["name"] not in ("boosted", "thresholds")
+
     @staticmethod
     @stage("Reading and encoding the rows")
     def of(config: Config) -> "Setup":

@@ -9,7 +9,7 @@ from itertools import product
 
 import torch.distributed as dist
 
-from derand_torch.app.run.candidates import Candidates, candidates_for, is_network, reference_pool
+from derand_torch.app.run.candidates import Candidates, candidates_for, reference_pool
 from derand_torch.app.run.outcome import Outcome
 from derand_torch.app.run.setup import Setup
 from derand_torch.app.settings.config import leads
@@ -37,7 +37,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
     grid = _grid(setup)
     with _own_process_group():
         trainings = [candidates_for(_with(setup, point)) for point in grid]
-        reference = reference_pool(setup) if is_network(setup) else None
+        reference = reference_pool(setup) if setup.is_network else None
     if not leads():
         return None
     best = _best_of(trainings, setup)
@@ -47,6 +47,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
     ensemble, found = candidates.weighed_for(setup)
     models = pipeline.derandomize(ensemble, found.data, strategies)
     unconstrained = _unconstrained(setup, reference, ensemble)
+    seen, data = as_strategies_see(ensemble, found.data)
 
     with stage("Measuring the models"):
         # Scores that the members share are computed once for all the models.
@@ -58,7 +59,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
             ensemble,
             unconstrained,
             models,
-            data=as_strategies_see(ensemble, found.data)[1],
+            data=data,
             own_figures=setup.task.own_figures,
             validation_is_fresh=not grid[best],
             training=replace(training, skipped_rows=setup.dataset.skipped_rows),
@@ -69,6 +70,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
     return Outcome(
         **vars(setup),
         ensemble=ensemble,
+        is_feasible=bool(data.require_compiled("A run").violation(seen.training_terms()) <= 0),
         models=models,
         unconstrained=unconstrained,
         decisions={
@@ -103,7 +105,7 @@ def _at_other_slacks(
 ) -> dict[float, tuple[CompiledProblem, Ensemble]]:
     """Each is weighed just as a run with `frontier.at` weighs it."""
     slacks = setup.task.frontier_slacks()
-    if setup.task.confidence is not None or not is_network(setup):
+    if setup.task.confidence is not None or not setup.is_network:
         slacks = slacks[::2]  # each takes a search or a bootstrap
     found = {}
     for slack in counted("Trying other slacks", slacks):
