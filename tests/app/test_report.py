@@ -359,10 +359,16 @@ def test_limits_that_force_a_constant_are_named_with_a_slack_that_helps(derand):
 
 
 def test_a_miss_that_smoothing_chose_is_not_blamed_on_the_limit(derand):
+    """One group has six events, and by chance all are hard to tell."""
     command = ["train", *rare_events(1.5, seed=0), "model=boosted", "strategy=auto", "task=equal_opportunity"]
+    frame = pd.read_csv("events.csv")
+    frame.loc[frame["event"] == 1, "team"] = "east"
+    frame.loc[frame.query("event == 0 and -1 < x0 < 0").index[:6], ["event", "team"]] = 1, "west"
+    frame.to_csv("events.csv", index=False)
     command += ["task.objective=0.5*fnr()+0.5*fpr()", "task.slack=0.01", "out=run", "overwrite=true"]
     said = first_lines(derand(*command)[1])
     assert said.startswith("The model misses its constraint") and "frontier.at" not in said
     advice = re.search(r"set (task.smoothing=\w+)", said)[1]
-    assert "misses its constraint on the training rows" not in first_lines(derand(*command, advice)[1])
-    assert figures_on("train").violation["auto"] <= 0
+    assert figures_on("train").violation["stochastic"] > 0
+    assert "smoothed" not in first_lines(derand(*command, advice)[1])
+    assert figures_on("train").violation["stochastic"] <= 0

@@ -26,7 +26,7 @@ _OBJECTIVE_NAMES = {
 @dataclass(frozen=True)
 class Outcome(Setup):
     ensemble: Ensemble
-    is_feasible: bool  # whether the ensemble meets the constraints on the rates that it was weighed by
+    meets_smoothed: bool  # whether the ensemble was weighed by smoothed rates, and meets its limits on them
     models: dict[str, Deterministic]  # by strategy
     unconstrained: Deterministic
     decisions: dict[str, Tensor]  # the chosen and the unconstrained model's on the test rows, by one head

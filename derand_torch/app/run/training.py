@@ -48,6 +48,8 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
     models = pipeline.derandomize(ensemble, found.data, strategies)
     unconstrained = _unconstrained(setup, reference, ensemble)
     seen, data = as_strategies_see(ensemble, found.data)
+    is_smoothed = found.pool.estimate is not None or found.data.counted_rows is not None
+    is_met = bool(data.require_compiled("A run").violation(seen.training_terms()) <= 0)
 
     with stage("Measuring the models"):
         # Scores that the members share are computed once for all the models.
@@ -70,7 +72,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
     return Outcome(
         **vars(setup),
         ensemble=ensemble,
-        is_feasible=bool(data.require_compiled("A run").violation(seen.training_terms()) <= 0),
+        meets_smoothed=is_smoothed and is_met,
         models=models,
         unconstrained=unconstrained,
         decisions={
