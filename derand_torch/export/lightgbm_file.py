@@ -208,7 +208,7 @@ def _start(text: str, raw: RawModel) -> Runner:
                 frame[column.name] = frame[column.name].astype("category")
             elif column.type == "date":
                 frame[column.name] = as_days(frame[column.name])
-        margins = np.asarray(booster.predict(frame, raw_score=True))
+        margins = np.asarray(booster.predict(frame, raw_score=True, num_threads=1))
         return Answers(margins > 0, margins=margins)
 
     return run

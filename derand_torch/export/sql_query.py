@@ -43,7 +43,7 @@ _TYPES = {
     "number": "number",
     "boolean": "boolean, 1 and 0, or yes and no",
     "date": "date or timestamp, which with a time zone needs the session's to be UTC",
-    "category": "category, of any type",
+    "category": "category, compared as text",
 }
 _TERMS = 16  # in one bracket, since parsers limit the depth of an expression
 _BITS = 63  # of a BIGINT, without its sign

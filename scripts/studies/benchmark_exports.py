@@ -33,7 +33,7 @@ open("accepted", "w").write(str(accepted))
 import duckdb
 duckdb.sql("SET threads = {THREADS}; CREATE VIEW applicants AS FROM 'rows.parquet'")
 decided = duckdb.sql(open("model.sql").read())
-accepted, _ = decided.aggregate("COUNTIF(prediction = '>50K'), SUM(score)").fetchone()
+[(accepted, _)] = decided.aggregate("COUNTIF(prediction = '>50K'), SUM(score)").fetchall()
 open("accepted", "w").write(str(accepted))
 """,
 }
