@@ -12,7 +12,7 @@ import lightning as L
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import derand_torch as dr
 
@@ -82,7 +82,8 @@ class Module(L.LightningModule):
         return optimizer_of(self)
 
 
-def ours(net: nn.Module, *rows: Tensor) -> nn.Module:
+def ours(net: nn.Module, x: Tensor, y: Tensor, group: Tensor) -> nn.Module:
+    """On batches that hold the groups equally too."""
     post = dr.Derandomize(dr.Auto())
     trainer = L.Trainer(
         max_steps=STEPS,
@@ -93,9 +94,8 @@ def ours(net: nn.Module, *rows: Tensor) -> nn.Module:
         enable_model_summary=False,
         accelerator="cpu",
     )
-    data = TensorDataset(*rows)
-    batches = BatchSampler(RandomSampler(data), BATCH, drop_last=False)
-    trainer.fit(Module(net), DataLoader(data, sampler=batches, batch_size=None))
+    sampler = WeightedRandomSampler(1 / group.bincount()[group], len(group))
+    trainer.fit(Module(net), DataLoader(TensorDataset(x, y, group), BATCH, sampler=sampler))
     return post.models["auto"]
 
 
