@@ -9,6 +9,7 @@ from scipy.special import betainc, betainccinv, betaincinv, ndtr
 
 _HALVINGS = 26
 _ROUNDING = 1e-9
+_STEPS = 100  # of a convolution's grid, in one standard deviation
 _SCORES = np.linspace(-7, 7, 57)  # the nodes of an integral over quantiles, as normal scores
 _MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 
@@ -204,6 +205,20 @@ def melded(pairs: list[tuple[Reach, Reach]], level: float) -> np.ndarray:
         inside = np.where(is_likely, middle, inside)
         outside = np.where(is_likely, outside, middle)
     return outside[:, 0]
+
+
+def convolved(reaches: list[Reach], level: float) -> float:
+    """As `melded`, for any number of independent terms. Each is rounded up to a grid."""
+    step = max(math.hypot(*map(_deviation, reaches)) / _STEPS, _ROUNDING)
+    least = 0.0
+    masses = np.ones(1)
+    for reach in reaches:
+        start, span, a, b = reach
+        points = np.arange(reach.most(1 - _ROUNDING), reach.most(_ROUNDING**2) + step, step)
+        below = betainc(a, b, ((points[:-1] - start) / max(span, _ROUNDING)).clip(0, 1))
+        masses = np.convolve(masses, np.diff(below, prepend=0, append=1))
+        least += points[0]
+    return least + step * int((masses[::-1].cumsum() > level).sum() - 1)
 
 
 def _deviation(reach: Reach) -> float:

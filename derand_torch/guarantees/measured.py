@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations, starmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from derand_torch.guarantees.means import FScore, Loss, Mean, Moments, Share, melded
+from derand_torch.guarantees.means import FScore, Loss, Mean, Moments, Share, convolved, melded
 from derand_torch.guarantees.units import cells_counted, unit_counts
 from derand_torch.rates.basic import Case
 from derand_torch.rates.compiled import CompiledProblem
@@ -19,6 +20,7 @@ from derand_torch.rates.linear_forms import LinearForms
 from derand_torch.solvers.rows import count_decisions
 
 _MELDED = 12  # of one formula's forms. The others are further from its largest, and keep a wider bound.
+_MOST_SHARES = 8  # in a form that is melded
 
 
 class Measured:
@@ -54,7 +56,7 @@ class Measured:
         is_plain = labels.weight is None and not self.has_repeats
         by_unit = np.array([not is_plain or is_loss(rate) for rate in compiled.rates])
         units = unit_counts(counting, decisions, labels, by_unit) if by_unit.any() else None
-        self._support = units.perfect if units and self.has_repeats else cells_counted(counting)
+        self._support = units.below + units.perfect if units and self.has_repeats else cells_counted(counting)
         totals = torch.stack(counting.counts(self.table), dim=1).tolist()
         self.means: list[Mean] = []
         sizes = []
@@ -108,17 +110,24 @@ class Measured:
     def _tightened(
         self, forms: LinearForms, bounds: np.ndarray, chosen: np.ndarray, level: float
     ) -> np.ndarray:
-        """`bounds`, with those of the `chosen` forms melded that have two shares of separate units."""
+        """`bounds`, with those of the `chosen` forms melded that are made of shares of separate units."""
         varies = is_rate(self.compiled, forms)
+        constants = (forms.weight * ~varies).sum(1).numpy()
         pairs = {}
         for form in chosen.tolist():
             indices = forms.index[form, varies[form]].tolist()
             weights = forms.weight[form, varies[form]].tolist()
             shares = [mean for index in indices if isinstance(mean := self.means[index], Share)]
-            if len(indices) == len(shares) == 2 and not self._overlap(*indices):
-                pairs[form] = shares[0].reach(weights[0]), shares[1].reach(weights[1])
+            if not 2 <= len(shares) == len(indices) <= _MOST_SHARES:
+                continue
+            if any(starmap(self._overlap, combinations(indices, 2))):
+                continue
+            first, second, *more = map(Share.reach, shares, weights)
+            if more:
+                bounds[form] = constants[form] + convolved([first, second, *more], level)
+            else:
+                pairs[form] = first, second
         if pairs:
-            constants = (forms.weight * ~varies).sum(1).numpy()
             bounds[list(pairs)] = constants[list(pairs)] + melded(list(pairs.values()), level)
         return bounds
 

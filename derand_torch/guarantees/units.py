@@ -66,10 +66,10 @@ def row_counts(compiled: CompiledProblem, labels: Labels, events: np.ndarray) ->
 
 
 def cells_counted(compiled: CompiledProblem) -> sparse.csc_array:
-    """`[cells, rates]`: not zero where a cell's rows are in a rate's denominator under perfect decisions."""
+    """`[cells, rates]`: not zero where some decision would put a cell's rows in a rate's denominator."""
     count = len(compiled.rates)
-    entries = _matrix(compiled)[2 * count :].tocoo()
-    where = (entries.col // (compiled.events + 1), entries.row)
+    entries = _matrix(compiled)[count:].tocoo()
+    where = (entries.col // (compiled.events + 1), entries.row % count)
     return sparse.csc_array((np.abs(entries.data), where), (compiled.cells.count, count))
 
 

@@ -174,7 +174,7 @@ def _check(index: int, figures: Figures, measured: Measured, confidence: float, 
         rows=round(fewest),
         rows_needed=None if needed is None else roughly(needed),
         rests_on=" and ".join(sorted({_tails(rate, measured) for rate in constraint.excess.leaves()}))
-        + (", melded for two rates of separate rows, else under a union bound" if len(rates) > 1 else ""),
+        + (", melded for rates of separate rows, else under a union bound" if len(rates) > 1 else ""),
         judged_on=measured.labelled_rows if uses_labels(constraint) else measured.rows,
     )
     if (ratio := compiled.ratio_limits.get(index)) is None:

@@ -15,11 +15,11 @@ from torch import Tensor
 import derand_torch as dr
 from derand_torch.guarantees.measured import Measured
 from derand_torch.guarantees.occam import price
-from derand_torch.guarantees.units import table_of
 from derand_torch.guarantees.verdicts import proven_excess
 from derand_torch.kernels.output import Output
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
+from derand_torch.solvers.rows import count_decisions
 
 UNITS = 20_000
 
@@ -89,12 +89,12 @@ CASES: dict[str, tuple[str, int, dict]] = {
     "a gap, five groups of about 20 rows": ("gap(positive_rate())", 100, {"shares": (0.2,) * 5}),
     "a ratio of two groups' rates": ("gap(positive_rate(), factor=0.8)", 300, {}),
     "precision": ("-precision()", 100, {}),
-    "equal precision": ("gap(precision())", 400, {}),
-    "equal precision, a group with about 8 accepted": ("gap(precision())", 400, {"shares": (0.04, 0.96)}),
-    "average odds": ("gap(0.5 * tpr() + 0.5 * fpr())", 400, {}),
+    "equal precision": ("gap(precision())", 4000, {}),
+    "equal precision, a small group": ("gap(precision())", 8000, {"shares": (0.1, 0.9)}),
+    "average odds": ("gap(0.5 * tpr() + 0.5 * fpr())", 1000, {}),
     "average odds, three groups and weights": (
         "gap(0.5 * tpr() + 0.5 * fpr())",
-        1000,
+        4000,
         {"shares": (0.2, 0.3, 0.5), "weigh": lognormal},
     ),
     "the worst group's worse error": ("max(worst(fnr()), worst(fpr()))", 400, {}),
@@ -122,7 +122,7 @@ def just_broken(quantity: str, everyone: Population) -> CompiledProblem:
         Output("regression", bounded=True) if everyone.decisions.is_floating_point() else Output("binary")
     )
     at_zero = CompiledProblem(dr.Problem(f"{quantity} <= 0"), output, everyone.labels)
-    table = table_of(at_zero, everyone.decisions, everyone.labels)
+    table = count_decisions(everyone.decisions, at_zero, everyone.labels)
     truth = at_zero.figures(at_zero.terms(table)).excess.item()
     return CompiledProblem(dr.Problem(f"{quantity} <= {truth - 1e-9:.12f}"), output, everyone.labels)
 

@@ -151,3 +151,18 @@ def test_the_command_trains_and_reports_them(derand, table, project):
 def test_what_cannot_be_fitted_is_refused_before_the_estimator_is(constraint, message):
     with pytest.raises(dr.DerandError, match=message):
         dr.Classifier(LogisticRegression(C="cannot be fitted"), constraint).fit(X, Y, GROUP)
+
+
+def test_precision_is_not_taken_for_independent_of_the_false_positives_that_it_counts():
+    accepted = PLAIN.predict(X)
+
+    def proven(formula, confidence):
+        problem = dr.Problem(f"{formula} <= 0")
+        return (
+            dr.certify_decisions(accepted, Y, GROUP, problem=problem, confidence=confidence)
+            .constraints[0]
+            .proven
+        )
+
+    by_union = proven("precision()", 0.975) + proven("-fpr()", 0.975)
+    assert proven("precision() - fpr()", 0.95) == pytest.approx(by_union)

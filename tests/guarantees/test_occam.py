@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, stats
 
 from derand_torch.errors import DerandError
-from derand_torch.guarantees.means import Loss, Moments, Share, melded
+from derand_torch.guarantees.means import Loss, Moments, Share, convolved, melded
 from derand_torch.guarantees.occam import hammer, power, price, razor, risk, step_up, subset
 from derand_torch.guarantees.subgroups import log_tail
 
@@ -158,3 +158,16 @@ def test_bad_settings_are_refused():
     for prior in ([1.0], [1.0, 0.0], [1.0, math.inf]):
         with pytest.raises(DerandError, match="prior"):
             step_up([0.1, 0.2], prior)
+
+
+def test_a_sum_of_four_shares_is_bounded_by_the_quantile_of_their_draws():
+    parts = [(3, 40, 0.5), (0, 15, 0.5), (70, 90, -0.5), (25, 25, -0.5)]  # hits, rows and weight
+    random = np.random.default_rng(0)
+
+    def draws(hits, rows, weight):
+        a, b = (hits + 1, rows - hits) if weight > 0 else (hits, rows - hits + 1)
+        return weight * random.beta(a, b, 200_000)
+
+    expected = np.quantile(sum(draws(*part) for part in parts), 0.95)
+    bound = convolved([share(hits, rows).reach(weight) for hits, rows, weight in parts], 0.05)
+    assert expected - 0.001 < bound < expected + 0.003
