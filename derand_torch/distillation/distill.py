@@ -13,7 +13,7 @@ from derand_torch.distillation.forests import forest_candidates, label_trees
 from derand_torch.distillation.linear import label_candidates, member_candidates, member_weights
 from derand_torch.distillation.monotone import Order, orders_of
 from derand_torch.distillation.one_cut import Cut, OneCut, Scorer, Trees, Weights
-from derand_torch.distillation.shortcomings import is_constant, shortcoming
+from derand_torch.distillation.shortcomings import NOTICEABLE_LOSS, shortcoming
 from derand_torch.distillation.steering import Shortfall, Steering
 from derand_torch.distillation.task import Candidate, Task
 from derand_torch.distillation.teacher import teacher_margins
@@ -31,7 +31,7 @@ from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows, count_members
 from derand_torch.strategies.base import FitData, Strategy
 
-_ROUNDS = 3  # of correction. One follows another only while the constraints are missed
+_ROUNDS = 3  # of correction. One follows another only while the model falls short
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +173,8 @@ def _best(series: Iterable[Iterable[Candidate]], steering: Steering, enough: Sho
             if shortfall == enough:
                 return candidate
             tried.append((shortfall, candidate))
-            if corrections and shortfall.violation == enough.violation and not is_constant(margins):
+            is_close = shortfall.loss <= enough.loss + NOTICEABLE_LOSS * steering.compiled.goal_size
+            if corrections and shortfall.violation == enough.violation and is_close:
                 break
     return min(tried, key=lambda pair: pair[0])[1]
 

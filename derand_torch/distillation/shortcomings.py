@@ -12,7 +12,7 @@ from derand_torch.solvers.rows import count_model
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import FitData
 
-_NOTICEABLE_LOSS = 0.005
+NOTICEABLE_LOSS = 0.005
 
 
 def shortcoming(
@@ -23,8 +23,8 @@ def shortcoming(
     compiled = steering.compiled
     terms = steering.terms(margins)
     own = steering.shortfall(terms)
-    tolerable = possible.loss + _NOTICEABLE_LOSS * compiled.goal_size
-    if possible.violation > 0 or not (own.violation > 0 or (is_constant(margins) and own.loss > tolerable)):
+    tolerable = possible.loss + NOTICEABLE_LOSS * compiled.goal_size
+    if possible.violation > 0 or not (own.violation > 0 or (_is_constant(margins) and own.loss > tolerable)):
         return None
 
     fault = "One cut meets the constraints only by giving every row the same answer."
@@ -42,7 +42,7 @@ def shortcoming(
     return f"{fault} {''.join(causes)}{remedy}"
 
 
-def is_constant(margins: Tensor) -> bool:
+def _is_constant(margins: Tensor) -> bool:
     return bool(margins.min() > 0 or margins.max() <= 0)
 
 

@@ -21,7 +21,6 @@ _LAST_RADIUS = 0.05  # of a step, as the typical change of a margin near the cut
 _SOFT_SHARE = 0.15  # of the rows lie within one width of the cut
 _REACH = 6  # widths, beyond which a row has no slope
 _SAMPLE = 2_000  # rows that show the width
-_ROOM = 0.001  # aimed for inside each limit, since counts move in jumps
 _PULL = 3.0  # of the objective on a step
 _PENALTY = 1e4  # on a limit's squared excess
 _RIDGE = 1e-3
@@ -39,6 +38,7 @@ class Shortfall(NamedTuple):
 class Steering:
     """A problem on some rows, which it knows only by their margins."""
 
+    room = 0.003  # aimed for inside each limit, since counts move in jumps
     stops_when_met = False
 
     def __init__(self, compiled: CompiledProblem, labels: Labels) -> None:
@@ -130,7 +130,7 @@ class Steering:
         sizes = lifts.norm(dim=1)
         gradient = slopes[:, 0].numpy()
         jacobian = torch.cat([slopes[:, 1:], -lifts.T / sizes], dim=1).numpy()
-        excess = torch.cat([values[0, 1:].nan_to_num(-1.0) + _ROOM, -floored / sizes]).numpy()
+        excess = torch.cat([values[0, 1:].nan_to_num(-1.0) + self.room, -floored / sizes]).numpy()
         pull = _PULL * radius / density
         penalty = _PENALTY
         while True:
@@ -147,6 +147,7 @@ class Steering:
 class Nearest(Steering):
     """The same constraints, where the loss is the weight of the rows that are not decided as `wanted`."""
 
+    room = 0.001  # more would take more flips
     stops_when_met = True
 
     def __init__(self, steering: Steering, wanted: Tensor) -> None:

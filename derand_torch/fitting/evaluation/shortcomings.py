@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from derand_torch.kernels.deterministic import Deterministic
+from derand_torch.kernels.heads import Heads
 from derand_torch.rates.basic import error
 from derand_torch.rates.compiled import CompiledProblem, Figures
 from derand_torch.rates.labels import Labels
@@ -28,7 +29,8 @@ def of_search(model: Deterministic, ensemble: Ensemble, data: FitData) -> Iterat
     rows = data.counted_rows or data.rows
     decided = rows.decisions(model)
     counted = compiled.figures(compiled.terms(count_decisions(decided, compiled, rows.labels)))
-    if (missed := unmet(compiled, counted)) and compiled.violation(ensemble.training_terms()) <= 0:
+    missed = unmet(compiled, counted) if isinstance(model.members.bank, Heads) else []  # distill says its own
+    if missed and compiled.violation(ensemble.training_terms()) <= 0:
         yield f"The model misses {missed[0]} on the training rows, which the stochastic model meets."
 
     judges, name = (pool.unseen, "out-of-fold") if pool.unseen else (rows, "training")
