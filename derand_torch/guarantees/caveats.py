@@ -85,7 +85,7 @@ def blank_group(name: str, problem: Problem, labels: Labels) -> Caveat | None:
 
 def small_groups(name: str, problem: Problem, groups: Groups) -> Caveat | None:
     text = (
-        f"With fewer rows than min_group={problem.min_group:,}, these values of {name} are left out of the "
+        f"With fewer rows than min_group={problem.min_group:,}, these {_plural(name)} are left out of the "
         f"constraints and verdicts: {listed(groups.small)}."
     )
     return Caveat("groups", sum(groups.small.values()), text) if groups.small else None
@@ -101,7 +101,7 @@ def _of_small_groups(measured: Measured) -> Iterator[Caveat]:
         stray = {group: rows for group in groups.compared if (rows := here.get(group, 0)) < _STRAY_ROWS}
         if not problem.min_group and stray and sum(rows >= _USUAL_MIN_GROUP for rows in here.values()) > 1:
             text = (
-                f"These values of {name} have too few rows here to prove any gap: {listed(stray)}. "
+                f"These {_plural(name)} have too few rows here to prove any gap: {listed(stray)}. "
                 f"task.min_group={_USUAL_MIN_GROUP} leaves such groups out of constraints and verdicts "
                 "(in an audit, --min-group; in Python, min_group=)."
             )
@@ -193,6 +193,10 @@ def _of_outcome(measured: Measured) -> Iterator[Caveat]:
                     f"four_fifths(label={other})."
                 )
                 yield Caveat("outcome", measured.rows, text)
+
+
+def _plural(name: str) -> str:
+    return "groups" if name == GROUP else f"groups of {name}"
 
 
 def _are_in(codes: Tensor, chosen: list[int]) -> Tensor:

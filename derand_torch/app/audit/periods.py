@@ -61,14 +61,18 @@ class Periods:
         for figures in self.shown():
             yield ""
             yield printable(f"{figures[0].name}, by {self.column}")
-            last = f"{'proven':<18}verdict" if isinstance(figures[0], Check) else "interval"
+            last = "interval"
+            if isinstance(first := figures[0], Check):
+                last = f"{last if first.verdict == 'estimated' else 'proven':<18}verdict"
             yield f"  {column:<{width}} {'rows':>9} {'value':>8}  {last}"
             for name, statement, figure in zip(names, self.statements.values(), figures, strict=True):
                 start = f"  {name:<{width}} {statement.certificate.rows:>9,} {figure_text(figure.value):>8}"
+                interval = f"{figure_text(figure.low)} to {figure_text(figure.high)}"
                 if isinstance(figure, Check):
-                    yield f"{start}  {figure.proven_limit:<17} {figure.verdict}"
+                    is_estimated = figure.verdict == "estimated"
+                    yield f"{start}  {interval if is_estimated else figure.proven_limit:<17} {figure.verdict}"
                 else:
-                    yield f"{start}  {figure_text(figure.low)} to {figure_text(figure.high)}"
+                    yield f"{start}  {interval}"
 
 
 def periods_of(column: pd.Series) -> dict[str, np.ndarray]:

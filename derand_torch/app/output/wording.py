@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from derand_torch.app.tasks import RocMatching, Task
-from derand_torch.encoding.schema import Schema
+from derand_torch.encoding.schema import GROUP, Schema
 from derand_torch.rates.expressions import Abs, Basic, Constraint, Extreme, Gap, Rate, Sum, Value, Worst
 from derand_torch.rates.ratio_limits import RatioLimit, ratio_limit
 
@@ -126,6 +126,8 @@ class Words:
         return f"rows with {' and '.join(picked)}" if picked else "all rows"
 
     def column(self, attribute: str) -> str:
+        if attribute == GROUP and self.schema.group_probabilities:
+            return " / ".join(self.schema.group_probabilities)
         found = self.schema.attributes.get(attribute)
         return " & ".join(found.columns) if found else attribute
 

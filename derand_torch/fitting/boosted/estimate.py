@@ -75,7 +75,10 @@ def _countable(compiled: CompiledProblem, labels: Labels) -> Tensor:
     """The stated limits, but for those that compare a rate of few rows with another."""
     index = compiled.limits[compiled.stated].index
     is_rate = (index >= 0) & (index < len(compiled.rates))
-    has_few = (compiled.effective_rows(labels) < TRUSTED_ROWS)[index * is_rate] & is_rate
+    rows = compiled.effective_rows(labels)
+    if compiled.strata:  # nothing is smoothed, so only a group that is truly small gains by being let off
+        rows = compiled.counts(compiled.row_counts(replace(labels, weight=None))).perfect
+    has_few = (rows < TRUSTED_ROWS)[index * is_rate] & is_rate
     return (~has_few.any(1) | (is_rate.sum(1) < 2)).nonzero()[:, 0]
 
 
