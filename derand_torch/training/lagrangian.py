@@ -97,6 +97,7 @@ class Lagrangian(L.Callback):
         self._splits: dict[str, Rows] = {}
         self._step = 0
         self._data: FitData
+        self._training: Pass
 
     @property
     def history(self) -> list[dict[str, float]]:

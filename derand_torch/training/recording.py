@@ -75,7 +75,7 @@ class Recorder:
                 columns = _tensors_in(batch) if has_step else []
                 inputs, labels = self.record(index, batch)
                 if own is not None and _are_same_rows(own, inputs, labels.y, columns):
-                    inputs = own.map(lambda x, y=labels.y: x.detach().to(y.device))
+                    inputs = _beside(own, labels)
                 yield inputs, labels
 
     def record(self, index: int, batch: Any) -> Batch:
@@ -92,7 +92,7 @@ class Recorder:
                 calls, scores, labels = self._run(index, batch, {usage.path: live})
         for call in calls:
             if len(calls) == 1 or same_values(call.results[usage.entry][0], scores):
-                return usage.inputs_of(call).map(lambda x: x.detach().to(labels.y.device)), labels
+                return _beside(usage.inputs_of(call), labels), labels
         raise DerandError("The scores of every batch must come from one network. Choose inside forward().")
 
     def _inputs_in(self, step: Any, arguments: tuple[Any, ...]) -> Inputs | None:
@@ -151,6 +151,10 @@ def _call(step: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     """A step need not take the batch's index, and gets its loader's only if there are several."""
     given = arguments[:1] + tuple(number for number in arguments[1:] if number is not None)
     step(*given[: len(inspect.signature(step).parameters)])
+
+
+def _beside(inputs: Inputs, labels: Labels) -> Inputs:
+    return inputs.map(lambda x: x.detach().to(labels.y.device))
 
 
 def _copy(batch: Any) -> Any:

@@ -27,11 +27,11 @@ def run(case, num_nodes=1, devices=1, **settings):
     data = [loader(X, Y, GROUP, batch_size=size, sampler=sampler)]
     if case == "held out":
         data.insert(0, loader(*people(601, seed=1), batch_size=size))
-    settings |= {"num_nodes": num_nodes, "devices": devices, "max_epochs": 40}
+    settings |= {"num_nodes": num_nodes, "devices": devices, "max_epochs": 28}
     strategies = [dr.VarBin(), dr.Balanced(clusters=16, strict=True)]
     _, post = train(Scorer(), *data, lagrangian=lagrangian, strategies=strategies, **settings)
     return {
-        "multipliers": lagrangian.multipliers,
+        "multipliers": torch.tensor([point["multiplier/0"] for point in lagrangian.history]),
         "chance": chance(lagrangian.ensemble, X),
         "objective": reported(lagrangian).objective,
         "violation": reported(lagrangian).violation,

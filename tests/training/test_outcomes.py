@@ -34,8 +34,8 @@ def test_multipliers_steer_the_model(solver):
 def test_that_check_fails_if_the_multipliers_sign_is_flipped(solver, monkeypatch):
     price, ascend = column_generation.price, proxy.ascend
 
-    def flipped_price(compiled, multipliers, row_counts):
-        return price(compiled, torch.cat([multipliers[:1], -multipliers[1:]]), row_counts)
+    def flipped_price(compiled, multipliers, *rest):
+        return price(compiled, torch.cat([multipliers[:1], -multipliers[1:]]), *rest)
 
     monkeypatch.setattr(column_generation, "price", flipped_price)
     monkeypatch.setattr(

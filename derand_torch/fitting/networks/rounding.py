@@ -33,8 +33,8 @@ def in_precision(ensemble: Ensemble, dtype: torch.dtype) -> Ensemble:
     """A copy whose networks run in `dtype`. Linear ones are exact, and stay as they are."""
 
     def converted(members: Members) -> Members:
-        is_networks = isinstance(bank := members.bank, NetworkBank)
-        return members.replace(bank=bank.in_precision(dtype)) if is_networks else members
+        bank = members.bank
+        return members.replace(bank=bank.in_precision(dtype)) if isinstance(bank, NetworkBank) else members
 
     if ensemble.pool is None or ensemble.chosen is None:
         return replace(ensemble, members=converted(ensemble.members))
