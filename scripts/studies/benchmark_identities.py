@@ -94,7 +94,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--columns", type=int, nargs="+", default=[2, 32])
-    parser.add_argument("--models", nargs="+", default=["boosted", "distill", "network"])
+    parser.add_argument(
+        "--models", nargs="+", choices=["boosted", "distill", "network"], default=["boosted", "network"]
+    )
     arguments = parser.parse_args()
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         jobs = [
