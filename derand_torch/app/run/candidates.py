@@ -134,7 +134,8 @@ def _of_trees(setup: Setup) -> Candidates:
 
     @stage("Fitting the trees")
     def boost(_: Path) -> dict[str, Any]:
-        return _packed(recipe.fit(Cells(data.require_compiled("Boosting"), data.rows)))
+        cells = Cells(data.require_compiled("Boosting"), data.rows)
+        return _packed(recipe.fit(cells))
 
     trees = _unpacked(cached(setup, config["task"] | {"slack": None}, boost))
     scored = score_rows(data, recipe, model=trees)
