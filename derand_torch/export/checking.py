@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from derand_torch.distillation.one_cut import OneCut
 from derand_torch.encoding.schema import Schema, with_missing
 from derand_torch.errors import DerandError
 from derand_torch.export.artifact import Artifact, Runner
@@ -132,7 +133,7 @@ def _typed(raw: RawModel, schema: Schema, frame: pd.DataFrame) -> pd.DataFrame:
 def _compare(
     model: Model, run: Runner, rows: pd.DataFrame, typed: pd.DataFrame, whose: str, fix: str
 ) -> None:
-    assert model.schema is not None
+    assert model.schema is not None and isinstance(model.module, OneCut)
     x = torch.from_numpy(model.schema.feature_matrix(rows)[0])
     answers = run(typed)
     own = model.table(x, None, explain=False, score=answers.scores is not None)

@@ -157,21 +157,23 @@ def _tree_fields(tree: Tree, raw: RawModel) -> dict[str, Any]:
             counts.append(math.ceil(node.rows / repeats[id(node)]))
             return -len(leaves), counts[-1], counts[-1] * node.value * raw.unit
         number = len(splits)
-        splits.append(fields := {"split_feature": node.column, "split_gain": 0})
+        fields: dict[str, Any] = {"split_feature": node.column, "split_gain": 0}
+        splits.append(fields)
         if isinstance(node.test, Among):
             fields |= {"threshold": len(sets), "decision_type": _CATEGORICAL | _NAN_IS_MISSING}
             sets.append(_bit_set(node.test, raw.columns[node.column]))
         else:
             kind = _NAN_IS_MISSING | _DEFAULT_LEFT * node.test.missing_goes_left
             fields |= {"threshold": node.test.edges[0], "decision_type": kind}
-        children, rows, sums = zip(add(node.left), add(node.right), strict=True)
-        fields |= {"left_child": children[0], "right_child": children[1]}
-        fields |= {"internal_value": sum(sums) / sum(rows), "internal_weight": sum(rows)}
-        fields["internal_count"] = sum(rows)
-        return number, sum(rows), sum(sums)
+        fields["left_child"], left_rows, left_sum = add(node.left)
+        fields["right_child"], right_rows, right_sum = add(node.right)
+        rows = left_rows + right_rows
+        total = left_sum + right_sum
+        fields |= {"internal_value": total / rows, "internal_weight": rows, "internal_count": rows}
+        return number, rows, total
 
     add(tree)
-    fields = {"num_leaves": len(leaves), "num_cat": len(sets)}
+    fields: dict[str, Any] = {"num_leaves": len(leaves), "num_cat": len(sets)}
     fields |= {name: [split[name] for split in splits] for name in (splits[0] if splits else ())}
     fields |= {"leaf_value": [leaf.value * raw.unit for leaf in leaves]}
     fields |= {"leaf_weight": counts, "leaf_count": counts}

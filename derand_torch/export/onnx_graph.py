@@ -158,7 +158,8 @@ class _Graph:
                 leaves.append(node.value)
                 return len(leaves) - 1
             place = len(splits)
-            splits.append(fields := {})
+            fields: dict[str, Any] = {}
+            splits.append(fields)
             test = node.test
             feature = self.values[node.column]
             if isinstance(test, Among):

@@ -126,7 +126,8 @@ class _Query:
             "score": self._score(_name("margin")),
         }
         added = [exp.alias_(sql, raw.output_name(name), copy=False) for name, sql in outputs.items()]
-        source = exp.table_(*reversed(table), quoted=True, alias="derand_rows")
+        catalog, schema, name = [None, None, *table][-3:]
+        source = exp.table_(str(name), schema, catalog, quoted=True, alias="derand_rows")
         join = _nested if self.dialect == "duckdb" else partial(_lateral, fenced=self.dialect == "postgres")
         query = join(source, [_aliased(step) for step in steps if step], added)
         return _inert(query.sql(self.dialect, copy=False), self.dialect)
