@@ -9,13 +9,13 @@ from functools import cache
 from typing import Any
 
 import lightning as L
+import torch
 from torch import Tensor
 
 from derand_torch.arguments import checked, optional
 from derand_torch.errors import DerandError, DerandWarning, nearest, or_warning
 from derand_torch.fitting import pipeline
 from derand_torch.fitting.evaluation.overfitting import missed_on
-from derand_torch.fitting.history import History
 from derand_torch.fitting.networks import distributed
 from derand_torch.fitting.networks.descent import SOLVERS, Descent
 from derand_torch.fitting.networks.locating import Usage
@@ -90,7 +90,6 @@ class Lagrangian(L.Callback):
         self._max_snapshots = optional("max_snapshots", max_snapshots)
         self._max_rows = checked("max_rows", max_rows)
         self.ensemble: Ensemble | None = None
-        self._history = History()
         self._restored: dict[str, Any] | None = None
         self._descent: Descent | None = None
         self._usage: Usage | None = None
@@ -101,11 +100,11 @@ class Lagrangian(L.Callback):
 
     @property
     def history(self) -> list[dict[str, float]]:
-        return self._history.points
+        return [] if self._descent is None else self._descent.history
 
     @property
     def multipliers(self) -> Tensor:
-        return self._history.multipliers if self._descent is None else self._descent.multipliers
+        return torch.zeros(0, dtype=torch.float64) if self._descent is None else self._descent.multipliers
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -120,7 +119,6 @@ class Lagrangian(L.Callback):
         self._restored = None  # left by validate() or test(); this fit's checkpoint is loaded later
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._history = History()
         self._start_descent(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -209,7 +207,6 @@ class Lagrangian(L.Callback):
         self._descent = Descent(
             recorder.network,
             self._data,
-            self._history,
             all_rows=lambda: recorder.batches(constrained),
             solver=self._solver_name,
             step_size=self._step_size,

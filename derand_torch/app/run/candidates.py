@@ -20,7 +20,7 @@ from derand_torch.fitting import pipeline
 from derand_torch.fitting.boosted.heads import score_rows, search_heads
 from derand_torch.fitting.boosted.probabilities import Cells, FoldedScorer, ScorerRecipe
 from derand_torch.fitting.boosted.trees import PlainForest
-from derand_torch.fitting.history import History
+from derand_torch.fitting.history import history_point
 from derand_torch.fitting.sampling import MAX_BYTES, MAX_ROWS, gather
 from derand_torch.fitting.thresholds import Found, thresholds_on_feature
 from derand_torch.kernels.heads import ScoreColumn
@@ -60,11 +60,9 @@ class Candidates:
     def history(self, found: Found) -> Points:
         if self.snapshots is not None:
             return self.snapshots
-        history = History()
         compiled = found.data.require_compiled("A search")
-        for step, (terms, multipliers) in enumerate(zip(found.pool.terms, found.multipliers, strict=True), 1):
-            history.add(step, compiled, terms, multipliers)
-        return history.points
+        members = zip(found.pool.terms, found.multipliers, strict=True)
+        return [history_point(step, compiled, *member) for step, member in enumerate(members, 1)]
 
 
 def candidates_for(setup: Setup) -> Candidates:

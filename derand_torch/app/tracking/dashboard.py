@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -29,9 +29,9 @@ def _view(
     """A view as the dashboard saves one. It adds a chart for each other metric, after these."""
     section = {"uuid": "results", "name": "Results", "display": True, "isReordered": True}
     objective, violation = ({"key": key, "type": "METRIC"} for key in _FIRST)
-    scatter = {"uuid": "trade-off", "type": "SCATTER", "xaxis": violation, "yaxis": objective}
+    scatter: dict[str, Any] = {"uuid": "trade-off", "type": "SCATTER", "xaxis": violation, "yaxis": objective}
     bars = [{"uuid": key, "type": "BAR", "metricKey": key} for key in _FIRST]
-    charts = [chart | {"metricSectionId": "results", "deleted": False} for chart in (scatter, *bars)]
+    charts = [dict(chart, metricSectionId="results", deleted=False) for chart in (scatter, *bars)]
     state = {
         "searchFilter": search,
         "selectedColumns": [

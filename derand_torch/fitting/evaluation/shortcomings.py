@@ -25,7 +25,7 @@ def of_search(model: Deterministic, ensemble: Ensemble, data: FitData) -> Iterat
     """Without test rows. The pool begins with the unconstrained member, and may have out-of-fold scores."""
     compiled = data.require_compiled("A review")
     pool = ensemble.pool
-    assert pool is not None
+    assert pool is not None and ensemble.chosen is not None
     rows = data.counted_rows or data.rows
     decided = rows.decisions(model)
     counted = compiled.figures(compiled.terms(count_decisions(decided, compiled, rows.labels)))

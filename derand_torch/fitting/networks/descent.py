@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
 from derand_torch.fitting.boosted.smoothing import row_weights
-from derand_torch.fitting.history import History
+from derand_torch.fitting.history import history_point
 from derand_torch.fitting.networks import distributed
 from derand_torch.fitting.networks.network import Network
 from derand_torch.fitting.networks.snapshots import Candidates
@@ -45,7 +45,6 @@ class Descent:
         self,
         network: Network,
         data: FitData,
-        history: History,
         *,
         all_rows: Callable[[], Iterable[Batch]],
         solver: str | None,
@@ -54,7 +53,7 @@ class Descent:
     ) -> None:
         self.compiled = data.require_compiled("Training")
         self.problem = self.compiled.problem
-        self.history = history
+        self.history: list[dict[str, float]] = []
         name = solver or ("lp" if len(self.compiled.goal) else "frank_wolfe")
         self.solver = SOLVERS[name](self.compiled, data.rows.labels, step_size)
         self.solver.is_held_out = data.validation_repeats_rows
@@ -105,8 +104,9 @@ class Descent:
     def snapshot(self, step: int, averaged: nn.Module | None = None) -> dict[str, float]:
         """Take the network as it is now, move the multipliers, and return the new point of the history."""
         terms = self.candidates.take(step, averaged)
-        self.history.points = [point for point in self.history.points if point["step"] != step]
-        return self.history.add(step, self.compiled, terms, self.multipliers)
+        self.history = [point for point in self.history if point["step"] != step]
+        self.history.append(history_point(step, self.compiled, terms, self.multipliers))
+        return self.history[-1]
 
     def state_dict(self) -> dict[str, Any]:
         self.candidates.keep_thawed()
@@ -120,7 +120,7 @@ class Descent:
             "solver": self.solver.state_dict(),
             "snapshots": vars(snapshots) | {"networks": dict(snapshots.networks)},
             "masks": dict(self.candidates.network.masks),
-            "history": list(self.history.points),
+            "history": list(self.history),
         }
 
     def restore(self, state: dict[str, Any], is_finished: bool) -> None:
@@ -146,4 +146,4 @@ class Descent:
             self.solver.load_state_dict(state["solver"])
         self.candidates.restore(Snapshots(**state["snapshots"]))
         self.candidates.network.masks = state.get("masks", {}) | self.candidates.network.masks
-        self.history.points = list(state["history"])
+        self.history = list(state["history"])
