@@ -86,7 +86,7 @@ def _in_pandas_or_numpy(values: Any) -> Any:
     if isinstance(values, np.ndarray) and values.dtype == np.float16:  # which pandas cannot index
         return values.astype(np.float64)
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+        return np.array(values.tolist(), object)  # with None where it is masked
     if isinstance(values, pd.MultiIndex):
         return values.to_frame(index=False)
     if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):

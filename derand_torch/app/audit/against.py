@@ -38,8 +38,8 @@ class Comparison:
     flipped_rows: pd.DataFrame  # indexed by their rows in the file
 
     def to_json(self) -> dict[str, Any]:
-        parts = {"flips": self.flips, "changes": self.changes}
-        return {"checksum": self.checksum} | {name: list(map(asdict, each)) for name, each in parts.items()}
+        flips = list(map(asdict, self.flips))
+        return {"checksum": self.checksum, "flips": flips, "changes": list(map(asdict, self.changes))}
 
     def lines(self) -> Iterator[str]:
         yield from ("", "Against the old model")
@@ -53,13 +53,14 @@ class Comparison:
         if further := self.flips[1 + _MOST_GROUPS :]:
             yield f"  and {len(further):,} more groups, which --out writes to certificate.json"
         yield from ("", "Changes, with paired bootstrap intervals")
-        for each in self.changes:
-            if each.change is None:
-                yield printable(f"  {each.name} cannot be measured")
-                continue
-            old, new = map(figure_text, (each.old, each.new))
-            change, low, high = (figure_text(end, "+") for end in (each.change, each.low, each.high))
-            yield printable(f"  {each.name} goes from {old} to {new}: {change} ({low} to {high})")
+        yield from (printable(f"  {each.name} {_movement(each)}") for each in self.changes)
+
+
+def _movement(change: Change) -> str:
+    if change.change is None:
+        return "cannot be measured"
+    by, low, high = (figure_text(end, "+") for end in (change.change, change.low, change.high))
+    return f"goes from {figure_text(change.old)} to {figure_text(change.new)}: {by} ({low} to {high})"
 
 
 @stage("Comparing with the old model")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -64,7 +65,9 @@ class Asked:
         return labelling.sources_in(schema, frame, sorted(set(names) - set(asked))) | asked
 
     def problem(self, trained: Problem | None = None) -> Problem:
-        stated = to_json(trained) if trained else {"objective": None, "maximize": None, "levels": None}
+        stated: dict[str, Any] = (
+            to_json(trained) if trained else dict.fromkeys(["objective", "maximize", "levels"])
+        )
         if self.constraints or not trained:
             stated["constraints"] = self.constraints
         rules = {"min_group": self.min_group, "blank_is_group": self.blank_is_group}
