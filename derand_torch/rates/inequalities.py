@@ -60,7 +60,7 @@ def inequalities(
         forms if isinstance(forms, LinearForms) else LinearForms.of([_row(form, rates) for form in forms])
         for forms in expanded
     ]
-    guards = {}
+    guards: dict[int, int] = {}
     for owner, forms in enumerate(parts):
         numerators = forms.index[forms.index < len(rates)].unique()
         guards |= dict.fromkeys((numerators[is_ratio[numerators]] + len(rates)).tolist(), owner)

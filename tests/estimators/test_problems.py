@@ -166,3 +166,11 @@ def test_precision_is_not_taken_for_independent_of_the_false_positives_that_it_c
 
     by_union = proven("precision()", 0.975) + proven("-fpr()", 0.975)
     assert proven("precision() - fpr()", 0.95) == pytest.approx(by_union)
+
+
+def test_a_group_too_small_for_a_ratio_is_told_so_as_a_ratio():
+    few = np.arange(len(Y)) < 60
+    with pytest.warns(
+        dr.DerandWarning, match=r"moves the ratio by about 0\.1.*support a ratio of about 0\.7"
+    ):
+        dr.Classifier(FrozenEstimator(PLAIN), dr.four_fifths(0.95)).fit(X, Y, few)

@@ -26,6 +26,7 @@ class _Weakest(NamedTuple):
     error: float
     slack: float
     rows: str  # its rate with the fewest, in words
+    unit: float = 1.0  # the excess that a change of one makes, in a limit that is read as a ratio
 
 
 def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Iterator[str]:
@@ -38,13 +39,18 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
         if each.error > max(each.slack, _NOTICEABLE) and excess[index] > -2 * each.error
     ]
     for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
-        supported = math.ceil(200 * each.error) / 100
-        remedy = f"These rows can support a slack of about {supported:g}. Ask for that, merge"
+        error = each.error / each.unit
+        supported = math.ceil(200 * error) / 100
+        moved, room = "it", f"a slack of about {supported:g}"
+        if ratio := compiled.ratio_limits.get(index):
+            moved = "the ratio"
+            room = f"a ratio of about {1 - supported if ratio.relation == '>=' else 1 + supported:.2f}"
+        remedy = f"These rows can support {room}. Ask for that, merge"
         if supported > _USEFUL_SLACK:
             remedy = "These rows can support no useful slack. Merge"
         yield (
-            f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves it by about "
-            f"{each.error:.2f}. {remedy} that group with a larger one in your data, or leave it out with "
+            f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves {moved} by "
+            f"about {error:.2f}. {remedy} that group with a larger one in your data, or leave it out with "
             "task.min_group (in Python, min_group=)."
         )
 
@@ -97,4 +103,8 @@ def _weakest(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> dict[i
         kind = own.definition.needs.removesuffix("s") if count == 1 else own.definition.needs
         words = f"{count:,} {kind}{where and f' with {where}'}"
         found[constraint] = _Weakest(errors[form].item(), slack[form].item(), words)
+        if ratio := compiled.ratio_limits.get(constraint):
+            weight = limits.weight[form] * (1 if ratio.relation == ">=" else -1)
+            unit = (weight.max() * rate[index[form, weight.argmax()]]).item() / ratio.limit
+            found[constraint] = found[constraint]._replace(slack=abs(1 - ratio.limit) * unit, unit=unit)
     return found
