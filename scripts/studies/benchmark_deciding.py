@@ -55,7 +55,7 @@ def a_million_of(x: Tensor) -> Tensor:
 
 
 def derandomized(members: list[nn.Module], strategy: Any) -> nn.Module:
-    """An even lottery of `members`, which take 100 features."""
+    """An even ensemble of `members`, which take 100 features."""
     problem, weights = dr.Problem(dr.equalized_odds()), [1.0] * len(members)
     return dr.Derandomize(strategy).fit(members, weights, *population(10_000, 100), problem=problem)[
         strategy.name
