@@ -29,7 +29,7 @@ HEURISTICS: dict[str, tuple[Any, str, Any]] = {
     "uncounted small rates": (estimate, "TRUSTED_ROWS", 0),
     "the price on the estimate": (estimate, "_price", lambda compiled, _: FIRM * compiled.goal_size),
     "ranked categories": (boosting, "_ranks", lambda _, levels, *rest: np.arange(levels)),
-    "leaves by the table's size": (boosting, "_leaves", lambda _: 15),
+    "leaves by the table's size": (boosting, "_leaves", lambda *_: 15),
     "the penalty on leaves": (boosting, "_PENALTY", 0.0),
     "the cap on the group's trees": (probabilities, "_MOST_GROUP_ROUNDS", 120),
 }
