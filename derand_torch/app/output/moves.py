@@ -68,7 +68,9 @@ def movers(outcome: Outcome) -> list[Movers]:
     change = outcome.decisions[outcome.chosen] - outcome.decisions["unconstrained"]
     groups = {"All rows": torch.ones(len(labels), dtype=torch.bool)}
     for code, name in enumerate(outcome.dataset.schema.levels.get(GROUP, [])):
-        groups[f"“{name}”"] = labels.attributes[GROUP] == code
+        groups[f"{'most likely ' * (labels.group_probabilities is not None)}“{name}”"] = (
+            labels.attributes[GROUP] == code
+        )
 
     def crossing(rows: Tensor) -> Crossing:
         return Crossing(int(rows.sum()), int(labels.y[rows].sum()))

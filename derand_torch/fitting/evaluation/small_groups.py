@@ -38,6 +38,8 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
         for index, each in weakest.items()
         if each.error > max(each.slack, _NOTICEABLE) and excess[index] > -2 * each.error
     ]
+    has_spare = any(len(groups.compared) > 2 for groups in compiled.groups.values())
+    leave_out = " task.min_group (in Python, min_group=) leaves small groups out." * has_spare
     for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
         error = each.error / each.unit
         supported = math.ceil(200 * error) / 100
@@ -45,13 +47,12 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
         if ratio := compiled.ratio_limits.get(index):
             moved = "the ratio"
             room = f"a ratio of about {1 - supported if ratio.relation == '>=' else 1 + supported:.2f}"
-        remedy = f"These rows can support {room}. Ask for that, merge"
+        remedy = f"These rows can support {room}. Ask for that, or merge"
         if supported > _USEFUL_SLACK:
-            remedy = "These rows can support no useful slack. Merge"
+            remedy = "These rows can support no useful slack. Remove them, or merge"
         yield (
             f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves {moved} by "
-            f"about {error:.2f}. {remedy} that group with a larger one in your data, or leave it out with "
-            "task.min_group (in Python, min_group=)."
+            f"about {error:.2f}. {remedy} that group with a larger one in your data.{leave_out}"
         )
 
 
