@@ -1,6 +1,5 @@
 """The callback that trains under the constraints and ends with the stochastic ensemble."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +21,6 @@ from derand_torch.fitting.networks.locating import Usage
 from derand_torch.fitting.sampling import MAX_ROWS, gather
 from derand_torch.progress import stage
 from derand_torch.rates.problem import intercept, is_regression
-from derand_torch.solvers.base import Solver
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
@@ -36,9 +34,7 @@ from derand_torch.training.passes import (
     validation_pass,
 )
 from derand_torch.training.recording import Recorder, find_problem
-
-_PASSES_PER_EPOCH = 2  # of a costly network's snapshots, which then cost less than its training
-_FEWEST_SNAPSHOTS = 3
+from derand_torch.training.schedule import Schedule, default_schedule
 
 
 class Lagrangian(L.Callback):
@@ -49,7 +45,7 @@ class Lagrangian(L.Callback):
         constrain_on: "train", or "val" for a network that learns its training rows too well. It still
             descends on them, but the multipliers, the mixture and the strategies see the validation rows.
         every: Optimizer steps between snapshots. By default about 30 snapshots are spread over training,
-            or for a large network two over each epoch.
+            or for a large network two over each epoch. If training may end at any time, they begin densely.
         step_size: For "lp", the share of the way to the duals (0.5); for "proxy", the learning rate (1),
             and for "proxy_adam" that of the multipliers' Adam (0.1).
         confidence: Tighten the constraints on the validation rows, to hold on new data this often.
@@ -97,6 +93,7 @@ class Lagrangian(L.Callback):
         self._step = 0
         self._data: FitData
         self._training: Pass
+        self._schedule: Schedule
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -129,8 +126,8 @@ class Lagrangian(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any) -> None:
         if self._descent is None or trainer.global_step == self._step:
             return  # gradients are still being accumulated
-        interval = self._costly_interval if self._descent.candidates.rescoring.is_costly else self._interval
-        is_due = trainer.global_step // interval > self._step // interval
+        is_costly = self._descent.candidates.rescoring.is_costly
+        is_due = self._schedule.is_due(self._step, trainer.global_step, is_costly)
         self._step = trainer.global_step
         self._descent.solver.step(distributed.total)
         if is_due:
@@ -213,8 +210,11 @@ class Lagrangian(L.Callback):
             max_snapshots=self._max_snapshots,
         )
         steps_per_pass = len(rows) / (recorder.batch_rows * trainer.accumulate_grad_batches)
-        self._interval = self._every or _interval(trainer, self._descent.solver)
-        self._costly_interval = self._every or max(self._interval, _affordable(trainer, steps_per_pass))
+        steps_per_pass = trainer.strategy.broadcast(steps_per_pass)  # processes' batches may differ in size
+        if self._every:
+            self._schedule = Schedule(self._every, self._every)
+        else:
+            self._schedule = default_schedule(trainer, self._descent.solver, steps_per_pass)
         self._step = trainer.global_step
         if self._restored is not None:
             self._descent.restore(self._restored, is_finished=0 <= trainer.max_steps <= trainer.global_step)
@@ -279,22 +279,3 @@ def _log(trainer: L.Trainer, point: dict[str, float]) -> None:
     metrics = {name: value for name, value in point.items() if name != "step"}
     for logger in trainer.loggers:
         logger.log_metrics(metrics, step=int(point["step"]))
-
-
-def _interval(trainer: L.Trainer, solver: Solver) -> float:
-    """The solver's choice of steps between snapshots."""
-    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-    per_epoch = getattr(trainer.train_dataloader, "steps_per_pass", per_epoch)
-    interval = solver.interval(_steps(trainer), per_epoch if math.isfinite(per_epoch) else 100)
-    return max(1, round(interval)) if math.isfinite(interval) else interval
-
-
-def _affordable(trainer: L.Trainer, steps_per_pass: float) -> int:
-    """The steps between snapshots of a costly network, where training on their rows takes so many."""
-    return math.ceil(min(steps_per_pass / _PASSES_PER_EPOCH, _steps(trainer) / _FEWEST_SNAPSHOTS))
-
-
-def _steps(trainer: L.Trainer) -> float:
-    """A stream's length is infinite until it has ended."""
-    is_open = trainer.max_epochs == -1 or math.isinf(trainer.num_training_batches)
-    return math.inf if trainer.max_steps == -1 and is_open else trainer.estimated_stepping_batches

@@ -9,7 +9,8 @@ from helpers import trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 from torch import nn
-from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, loader, mlp, train
+from torch.utils.data import DataLoader, IterableDataset
+from training.users import GROUP, Scorer, X, Y, assert_fair_and_useful, loader, mlp, reported, train
 
 import derand_torch as dr
 from derand_torch.fitting.networks import snapshots
@@ -79,6 +80,32 @@ def test_early_stopping_sees_the_plain_loss_and_still_ends_with_a_model():
     assert module.trainer.callback_metrics["val_loss"] == pytest.approx(plain.item(), rel=1e-5)
     assert_fair_and_useful(lagrangian)
     assert "varbin" in post.models
+
+
+class _Stream(IterableDataset):
+    def __iter__(self):
+        return iter(loader(shuffle=True))
+
+
+@pytest.mark.parametrize("ending", ["early stopping", "stream", "stream within max_steps"])
+def test_a_training_of_unknown_length_is_as_good_as_one_that_was_planned(ending):
+    def error(rows, **settings):
+        torch.manual_seed(0)
+        lagrangian, _ = train(
+            module := Scorer(mlp(), step=step), rows, lagrangian=dr.Lagrangian(), **settings
+        )
+        assert module.trainer.global_step == 48
+        return reported(lagrangian).objective
+
+    def step(self, batch):
+        self.log("flat", 0.0)
+        return self.problem(self(batch[0]), *batch[1:])
+
+    if ending == "early stopping":
+        found = error(loader(shuffle=True), max_epochs=999, callbacks=[EarlyStopping("flat", patience=7)])
+    else:
+        found = error(DataLoader(_Stream(), batch_size=None), max_steps=-1 if ending == "stream" else 9999)
+    assert found < error(loader(shuffle=True)) + 0.02
 
 
 @pytest.mark.parametrize(("solver", "slack"), [("proxy", 0.03), ("lp", 0.1)])
