@@ -40,6 +40,11 @@ from derand_torch.training.lagrangian import (
 from derand_torch.training.passes import evaluation_passes
 from derand_torch.training.recording import Recorder, find_problem
 
+_NO_STEP = (
+    "This fit took no step, so it made no models. A Trainer that has reached max_epochs or max_steps does "
+    "not train again: make a new one for each fit."
+)
+
 
 class Derandomize(L.Callback):
     """Applies strategies, by default `VarBin`, when training ends.
@@ -74,6 +79,7 @@ class Derandomize(L.Callback):
             raise DerandError("Two strategies share a name. Name them, as in Derandomize(a=..., b=...).")
         self._strategies = self._strategies or {VarBin.name: VarBin()}
         self.models: dict[str, Deterministic] = {}
+        self._earlier: dict[str, Deterministic] = {}  # the same module's, from before this fit
         self._module: L.LightningModule | None = None
         self._usage: Usage | None = None
 
@@ -88,6 +94,7 @@ class Derandomize(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage == "fit":
             _lagrangian(trainer)
+            self._earlier = self.models if pl_module is self._module else {}
             self.models = {}
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -108,7 +115,12 @@ class Derandomize(L.Callback):
         """Lightning skips `on_train_end` when it resumes from the last step."""
         lagrangian = _lagrangian(trainer)
         lagrangian.on_fit_end(trainer, pl_module)
-        if lagrangian.ensemble is not None and not self.models:
+        earlier, self._earlier = self._earlier, {}
+        if lagrangian.ensemble is None:
+            self.models = earlier
+            warnings.warn(_NO_STEP, DerandWarning, stacklevel=2)
+            return
+        if not self.models:
             with back_on_device(trainer):
                 self._finish(trainer, pl_module, lagrangian)
         if self.models and self._usage is not None and trainer.is_global_zero:

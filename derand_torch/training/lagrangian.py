@@ -108,12 +108,14 @@ class Lagrangian(L.Callback):
             return
         refusals.check_trainer(trainer)
         refusals.check_module(pl_module)
-        find_problem(pl_module)
         if self._confidence is not None or self._constrain_on == "val":
             require_validation(trainer)
         self.ensemble = None
         self._descent = None
         self._restored = None  # left by validate() or test(); this fit's checkpoint is loaded later
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        find_problem(pl_module)  # the module may have made it in setup() or configure_model()
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._start_descent(trainer, pl_module)

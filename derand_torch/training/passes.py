@@ -73,7 +73,13 @@ def training_pass(trainer: L.Trainer) -> Pass:
 
 def validation_pass(trainer: L.Trainer) -> Pass:
     require_validation(trainer)
-    loader = _only(validation_loaders(trainer))
+    loaders = validation_loaders(trainer)
+    if len(loaders) > 1:
+        raise DerandError(
+            f"The constraints are measured on one validation loader, but fit() has {len(loaders)}. Pass just "
+            "that one, or join their datasets with ConcatDataset, and give the others to validate() later."
+        )
+    loader = _only(loaders)
     # Lightning shares out only the loaders that it has opened.
     is_shared = trainer.val_dataloaders is None and samplers.is_distributed(_only(trainer.train_dataloader))
     limit = _stream_limit(loader, trainer.limit_val_batches)

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 
 from derand_torch.errors import DerandError
-from derand_torch.fitting.networks.locating import Usage, check_raw, form_of
+from derand_torch.fitting.networks.locating import Usage, check_by_row, check_raw, form_of
 from derand_torch.fitting.networks.module_calls import Call, replaced, same_values, watching
 from derand_torch.fitting.networks.network import Network
 from derand_torch.kernels.inputs import Inputs
@@ -122,6 +122,7 @@ class Recorder:
         call = next(call for call in calls if call.path == network.usage.path)
         probe = network.usage.inputs_of(call)[:64][network.probe_rows]
         check_raw(lambda: network.scores(probe), output_of(self.problem, network.width))
+        check_by_row(network.scores, probe[:8])
         return replace(network.usage, batch=form_of(batch))
 
     def _run(
@@ -133,7 +134,10 @@ class Recorder:
             except _Reached as reached:
                 scores, labels = reached.args
                 return calls, scores, labels
-        raise DerandError("training_step never called the problem. Return self.problem(self(x), y, group).")
+        raise DerandError(
+            f"training_step never called the problem on batch {index}. Return self.problem(self(x), y, "
+            "group). To skip a batch or warm up on another loss, call it first and then leave it unused."
+        )
 
     @contextmanager
     def _aside(self) -> Iterator[None]:

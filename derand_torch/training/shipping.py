@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.plugins import HalfPrecision, TorchCheckpointIO
 from torch import Tensor
 
+from derand_torch.errors import DerandError
 from derand_torch.fitting.networks.locating import Usage, form_of
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
@@ -96,6 +97,12 @@ class Predictor(L.LightningModule):
         self.model = model
         self.trained = trained
         self.usage = usage
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        raise DerandError(
+            "A predictor already holds its model, so call predict() without ckpt_path. For a checkpoint's "
+            "model, call dr.load(path, network=...), or test(module, loader, ckpt_path=...) first."
+        )
 
     def on_predict_start(self) -> None:
         """The Trainer would round every batch to its own precision, and the hash reads every bit."""

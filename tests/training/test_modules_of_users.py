@@ -263,3 +263,36 @@ def test_missing_parts_are_named():
         trainer(dr.Derandomize(), max_epochs=1).fit(Scorer(), loader())
     with pytest.warns(dr.DerandWarning, match="no effect until Lagrangian"):
         trainer(max_epochs=1).fit(Scorer(), loader())
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        (lambda self, x: self.a(F.dropout(x, 0.2)), "random in evaluation mode"),
+        (lambda self, x: self.a(x - x.mean(0)), "other rows of its batch"),
+    ],
+)
+def test_scores_that_depend_on_more_than_their_row_get_a_warning(run, message):
+    with pytest.warns(dr.DerandWarning, match=message):
+        train(Scorer(Net(run, a=mlp())), max_epochs=1)
+    with pytest.warns(dr.DerandWarning, match=message):
+        dr.Derandomize().fit([Net(run, a=mlp())], [1], X)
+
+
+@pytest.mark.filterwarnings("error:.*in evaluation mode")
+def test_dropout_batch_norm_and_changes_in_place_get_no_such_warning():
+    net = Net(lambda s, x: s.a(x.mul_(2)), a=nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(), mlp()))
+    assert train(Scorer(net), max_epochs=1)[1].fit([net], [1], X.clone())
+
+
+def test_a_problem_made_in_setup_and_a_warm_up_on_another_loss():
+    class Late(Scorer):
+        def setup(self, stage):
+            self.problem = dr.Problem(dr.demographic_parity(SLACK))
+
+        def training_step(self, batch, _):
+            loss = self.problem(scores := self(batch[0]), *batch[1:])
+            return loss if self.current_epoch else (scores[:, 0] - batch[1]).square().mean()
+
+    del (module := Late()).problem
+    assert_fair_and_useful(train(module)[0])

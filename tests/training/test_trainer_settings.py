@@ -173,3 +173,24 @@ def test_multipliers_end_with_training():
 def test_bad_settings(settings, message):
     with pytest.raises(dr.DerandError, match=message):
         dr.Lagrangian(**settings)
+
+
+def test_a_trainer_that_has_finished_says_so_and_keeps_only_the_same_modules_models():
+    _, post = train(module := Scorer(), max_epochs=1)
+    model = post.models["varbin"]
+    for again, expected in ((module, {"varbin": model}), (Scorer(), {})):
+        with pytest.warns(dr.DerandWarning, match="took no step"):
+            module.trainer.fit(again, loader())
+        assert post.models == expected
+
+
+def test_a_predictor_refuses_a_checkpoint(tmp_path):
+    _, post = train(module := Scorer(), max_epochs=1)
+    module.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    with pytest.raises(dr.DerandError, match="without ckpt_path"):
+        module.trainer.predict(post.predictor(), loader(), ckpt_path=path)
+
+
+def test_constraining_on_several_validation_loaders_is_refused():
+    with pytest.raises(dr.DerandError, match=r"one validation loader, but fit\(\) has 2"):
+        train(Scorer(), loader(), [loader(), loader()], lagrangian=dr.Lagrangian(constrain_on="val"))

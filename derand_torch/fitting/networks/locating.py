@@ -1,6 +1,7 @@
 """Finds, in the user's module, the network that turns a row's inputs into its scores."""
 
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.networks.module_calls import Call, same_values
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.output import Output
 from derand_torch.kernels.running import Entry
 
 _REARRANGES = re.compile("View|Reshape|Squeeze|Unsqueeze|Select|Slice|ToCopy|Clone|Alias")
+_ROUNDING = 1e-3  # of the largest score; far more than another batch moves it in float32
 _NOT_RAW = (
     "The problem must get a module's raw output. Put all steps from inputs to scores in forward(), "
     "without a final sigmoid or softmax, and call self.problem(self(x), y, group)."
@@ -77,6 +79,28 @@ def check_raw(scores_fn: Callable[[], Tensor], output: Output) -> None:
             "The network ends in a sigmoid or softmax, but its scores are read as logits. "
             "Remove that last step, and use a loss that takes logits."
         )
+
+
+def check_by_row(scores_fn: Callable[[Inputs], Tensor], probe: Inputs) -> None:
+    """Warn of a network in evaluation mode whose scores depend on more than their own row."""
+    scores = scores_fn(probe)
+
+    def differs(other: Tensor) -> bool:
+        return bool(((other - scores[: len(other)]).abs() > _ROUNDING * scores.abs().max()).any())
+
+    if differs(scores_fn(probe)):
+        message = (
+            "The network is random in evaluation mode, so the final model will not be deterministic. Draw "
+            "only while self.training, as in F.dropout(x, p, self.training)."
+        )
+    elif probe.rows >= 4 and differs(scores_fn(probe[: probe.rows // 2])):  # one row may lose its axis
+        message = (
+            "A row's scores depend on the other rows of its batch in evaluation mode, and so will its "
+            "decision. Normalise with fixed or running statistics, and attend only within a row."
+        )
+    else:
+        return
+    warnings.warn(message, DerandWarning, stacklevel=2)
 
 
 class _Probabilities(TorchFunctionMode):

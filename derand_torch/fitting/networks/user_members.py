@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from derand_torch.errors import DerandError
 from derand_torch.fitting.networks.freezing import members_of
-from derand_torch.fitting.networks.locating import Usage, check_raw
+from derand_torch.fitting.networks.locating import Usage, check_by_row, check_raw
 from derand_torch.fitting.networks.sharing import frozen_in_all
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.kernels.output import Output
@@ -42,11 +42,17 @@ def width_of(networks: Sequence[nn.Module], inputs: Inputs, problem: Problem) ->
     for network in networks:
         if not isinstance(network, nn.Module):
             raise DerandError("Members must be nn.Modules. For other models, use dr.from_probabilities.")
-        score = partial(plain_copy(network).to(probe.tensors()[0].device).float().eval(), *probe.args)
+        score = partial(_scores, plain_copy(network).to(probe.tensors()[0].device).float().eval())
         with torch.no_grad():
-            width = score_matrix(score(), probe.rows).shape[1]
-            check_raw(score, output_of(problem, width))
+            width = score(probe).shape[1]
+            check_raw(partial(score, probe), output_of(problem, width))
+            check_by_row(score, probe)
         widths.add(width)
     if len(widths) > 1:
         raise DerandError(f"The members give {sorted(widths)} scores a row. All must give the same number.")
     return widths.pop()
+
+
+def _scores(network: nn.Module, inputs: Inputs) -> Tensor:
+    """On a copy of the inputs, which a network may change in place."""
+    return score_matrix(network(*inputs.map(Tensor.clone).args), inputs.rows)
