@@ -1,10 +1,12 @@
 """How fast a fitted model decides. `python benchmark_deciding.py gpu` needs no peer, Hydra or MLflow."""
 
 import argparse
+import tempfile
 import time
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -149,6 +151,34 @@ def boosted() -> None:
         in_turn(f"A million Adult rows, boosted by {door}, from encoded columns", contenders, turns=2)
 
 
+def distilled() -> None:
+    """LightGBM runs the very same trees, from our export."""
+    from lightgbm import Booster
+
+    frame, y = adult()
+    frame = frame.astype(dict.fromkeys(ADULT_CATEGORIES, "category"))
+    model = dr.Classifier(constraints=[dr.equalized_odds(0.02)], strategy=dr.Distill())
+    model.fit(frame.drop(columns="sex"), y, frame["sex"])
+    with tempfile.TemporaryDirectory() as folder:
+        dr.export_lightgbm(model, path := Path(folder, "model.txt"))
+        booster = Booster(model_file=path)
+    for count, calls in ((ROWS // 4, 1), (1, CALLS)):
+        rows = frame.drop(columns="sex").sample(count, replace=True, random_state=0)
+        theirs = partial(booster.predict, raw_score=True, num_threads=torch.get_num_threads())
+        assert np.array_equal(theirs(rows) > 0, model.decision_function(rows) > 0)
+        contenders = {"LightGBM's predict": theirs, "distill": model.predict}
+        in_turn(
+            f"{calls} frames of {count:,} raw Adult rows, {booster.num_trees()} trees",
+            {name: partial(repeated, predict, rows, calls) for name, predict in contenders.items()},
+            turns=2,
+        )
+
+
+def repeated(predict: Callable[[Any], Any], rows: Any, calls: int) -> None:
+    for _ in range(calls):
+        predict(rows)
+
+
 def one_row() -> None:
     from lightgbm import LGBMClassifier
 
@@ -218,14 +248,14 @@ def gpu() -> None:
 
 
 def run() -> None:
-    for section in (linear, networks, boosted, one_row):
+    for section in (linear, networks, boosted, distilled, one_row):
         section()
     if torch.cuda.is_available():
         gpu()
 
 
 if __name__ == "__main__":
-    sections = {each.__name__: each for each in (run, linear, networks, boosted, one_row, gpu)}
+    sections = {each.__name__: each for each in (run, linear, networks, boosted, distilled, one_row, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", nargs="?", choices=sections, default="run")
     sections[parser.parse_args().section]()

@@ -13,6 +13,7 @@ from common import show
 from league_methods import Method, Result, fairlearn, lightgbm, ours, play
 from league_tables import Table
 
+import derand_torch as dr
 from derand_torch.fitting.boosted import boosting, estimate, heads, probabilities
 from derand_torch.solvers.best_response import FIRM
 
@@ -79,7 +80,7 @@ def flips(tables: Sequence[Table], splits: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["standings", "fairlearn", "ablations", "flips"])
+    parser.add_argument("study", choices=["standings", "fairlearn", "distill", "ablations", "flips"])
     parser.add_argument("--tables", nargs="+", choices=["public", "named", "made_up"], default=["public"])
     parser.add_argument("--splits", type=int, default=4)
     arguments = parser.parse_args()
@@ -88,6 +89,7 @@ if __name__ == "__main__":
     studies = {
         "standings": partial(standings, quick),
         "fairlearn": partial(standings, {"Fairlearn": fairlearn}),
+        "distill": partial(standings, {"Ours": ours(), "Ours, distilled": ours(strategy=dr.Distill())}),
         "ablations": ablations,
         "flips": flips,
     }
