@@ -35,11 +35,24 @@ class Shortfall(NamedTuple):
     loss: float
 
 
+class _Near(NamedTuple):
+    """The problem near the cut. Each direction moves the margins there by one width, and no two alike."""
+
+    directions: Tensor  # [k, k]
+    slopes: Tensor  # [k, cells], of the counts along them
+    density: float  # of the rows
+    rows: Tensor
+    weighted: Tensor  # their parts
+
+    def step_for(self, change: Tensor) -> Tensor:
+        """The step that comes closest to that `change` in the margins."""
+        return change[self.rows] @ self.weighted @ self.directions
+
+
 class Steering:
     """A problem on some rows, which it knows only by their margins."""
 
     room = 0.003  # aimed for inside each limit, since counts move in jumps
-    stops_when_met = False
 
     def __init__(self, compiled: CompiledProblem, labels: Labels) -> None:
         self.compiled = compiled
@@ -77,20 +90,23 @@ class Steering:
             margins = parts @ factors
             accepted = self._accepted(margins)
             tried.append((self.judge(margins), factors))
-            if self.stops_when_met and tried[-1][0].violation == 0:
-                break
-            directions, slopes, density = self._linearised(parts, margins)
-            terms = self._terms(torch.cat([accepted[None], accepted + _NUDGE * slopes]))
-            step = self._step(terms, factors[is_floored], directions[is_floored], allowed, density)
-            factors = factors + directions @ step
+            near = self._linearised(parts, margins)
+            terms = self._terms(torch.cat([accepted[None], accepted + _NUDGE * near.slopes]))
+            pull = _PULL * allowed / near.density
+            downhill = self._downhill(terms, margins, near, pull)
+            step = self._step(
+                terms, downhill, factors[is_floored], near.directions[is_floored], allowed, pull
+            )
+            factors = factors + near.directions @ step
             factors = factors.where(~is_floored, factors.clamp(min=0))
         return min(tried, key=lambda pair: pair[0])[1]
 
     def _cut_losses(self, scores: Tensor, edges: Tensor, terms: Tensor) -> Tensor:
         return self.compiled.loss(terms).nan_to_num(torch.inf)
 
-    def _goal(self, terms: Tensor) -> Tensor:
-        return self.compiled.loss(terms) / self.compiled.goal_size
+    def _downhill(self, terms: Tensor, margins: Tensor, near: _Near, pull: float) -> Tensor:
+        """The step that there would be without limits."""
+        return -pull * _slopes(self.compiled.loss(terms) / self.compiled.goal_size)
 
     def _accepted(self, margins: Tensor) -> Tensor:
         return add_up(self.weight * (margins > 0), self.cells, len(self._row_counts))
@@ -98,11 +114,7 @@ class Steering:
     def _terms(self, accepted: Tensor) -> Tensor:
         return self.compiled.terms(torch.stack([accepted, self._row_counts.expand_as(accepted)], dim=-1))
 
-    def _linearised(self, parts: Tensor, margins: Tensor) -> tuple[Tensor, Tensor, float]:
-        """Directions `[k, k]`, the counts' slopes along them `[k, cells]`, and the rows' density at the cut.
-
-        Each direction moves the margins near the cut by one width, and no two move them alike.
-        """
+    def _linearised(self, parts: Tensor, margins: Tensor) -> _Near:
         width = soft_width(margins, _SOFT_SHARE)
         near = ((margins.abs() < _REACH * width) & (self.weight > 0)).nonzero()[:, 0]
         soft = torch.sigmoid(margins[near] / width)
@@ -114,24 +126,25 @@ class Steering:
         metric += torch.diag(_RIDGE * metric.diag() + 1e-9)
         directions = torch.linalg.inv(torch.linalg.cholesky(metric)).T
         by_cell = add_up(weighted, self.cells[near], len(self._row_counts))
-        return directions, (by_cell @ directions).T, (mass / self.weight.sum()).item()
+        density = (mass / self.weight.sum()).item()
+        return _Near(directions, (by_cell @ directions).T, density, near, weighted / (mass * width))
 
-    def _step(self, terms: Tensor, floored: Tensor, lifts: Tensor, radius: float, density: float) -> Tensor:
+    def _step(
+        self, terms: Tensor, downhill: Tensor, floored: Tensor, lifts: Tensor, radius: float, pull: float
+    ) -> Tensor:
         """`terms` are the present ones, then those after a nudge along each direction.
 
-        It minimises slope·z + |z|²/2·pull + penalty·|excess|²/2, whose dual is non-negative least squares.
+        It minimises |z − downhill|²/2·pull + penalty·|excess|²/2, whose dual is non-negative least squares.
         """
         from scipy.optimize import nnls  # deciding needs no SciPy
 
         compiled = self.compiled
         forms = compiled.excess(terms[0]).nan_to_num(-torch.inf).argsort(descending=True)[:_MOST_FORMS]
-        values = torch.cat([self._goal(terms)[:, None], compiled.excess(terms, forms)], 1)
-        slopes = ((values[1:] - values[0]) / _NUDGE).nan_to_num(0.0, 0.0, 0.0)
+        values = compiled.excess(terms, forms)
         sizes = lifts.norm(dim=1)
-        gradient = slopes[:, 0].numpy()
-        jacobian = torch.cat([slopes[:, 1:], -lifts.T / sizes], dim=1).numpy()
-        excess = torch.cat([values[0, 1:].nan_to_num(-1.0) + self.room, -floored / sizes]).numpy()
-        pull = _PULL * radius / density
+        gradient = -downhill.numpy() / pull
+        jacobian = torch.cat([_slopes(values), -lifts.T / sizes], dim=1).numpy()
+        excess = torch.cat([values[0].nan_to_num(-1.0) + self.room, -floored / sizes]).numpy()
         penalty = _PENALTY
         while True:
             matrix = np.vstack([pull**0.5 * jacobian, np.eye(len(excess)) / penalty**0.5])
@@ -145,27 +158,29 @@ class Steering:
 
 
 class Nearest(Steering):
-    """The same constraints, where the loss is the weight of the rows that are not decided as `wanted`."""
+    """The same constraints, where the loss is the weight of the rows on the other side of their `wanted` margins."""
 
     room = 0.001  # more would take more flips
-    stops_when_met = True
 
     def __init__(self, steering: Steering, wanted: Tensor) -> None:
         vars(self).update(vars(steering))
         self.wanted = wanted
 
     def judge(self, margins: Tensor) -> Shortfall:
-        missed = self.weight[(margins > 0) != self.wanted].sum()
+        missed = self.weight[(margins > 0) != (self.wanted > 0)].sum()
         return super().judge(margins)._replace(loss=missed.item())
 
     def _cut_losses(self, scores: Tensor, edges: Tensor, terms: Tensor) -> Tensor:
         ranked = scores.sort()
-        declining = torch.where(self.wanted, self.weight, -self.weight)[ranked.indices].cumsum(0)
+        declining = torch.where(self.wanted > 0, self.weight, -self.weight)[ranked.indices].cumsum(0)
         return pad(declining, (1, 0))[torch.searchsorted(ranked.values, edges, right=True)]
 
-    def _goal(self, terms: Tensor) -> Tensor:
-        """None, so each step is the shortest that meets the limits."""
-        return terms.new_zeros(len(terms))
+    def _downhill(self, terms: Tensor, margins: Tensor, near: _Near, pull: float) -> Tensor:
+        return near.step_for(self.wanted - margins)
+
+
+def _slopes(values: Tensor) -> Tensor:
+    return ((values[1:] - values[0]) / _NUDGE).nan_to_num(0.0, 0.0, 0.0)
 
 
 def soft_width(margins: Tensor, share: float) -> float:

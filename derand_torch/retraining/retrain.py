@@ -16,7 +16,7 @@ from derand_torch.distillation.steering import Nearest, closeness
 from derand_torch.distillation.task import Candidate, Task
 from derand_torch.encoding.schema import Schema
 from derand_torch.errors import DerandError, DerandWarning
-from derand_torch.fitting.boosted.estimate import counted_only
+from derand_torch.fitting.boosted.estimate import loosened
 from derand_torch.kernels.curves import margins_of
 from derand_torch.kernels.inputs import Inputs
 from derand_torch.retraining.anchored import Anchor, Anchored
@@ -26,7 +26,7 @@ from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import FitData, Strategy, generator
 
-_TRIES = 5  # of a share, each with its corrections
+_TRIES = 4  # of a share, each with its corrections
 _NEAR_ENOUGH = 0.9  # of the flips that are allowed
 _MADE_UP_ROWS = 12_000
 _MADE_UP_NUMBERS = 2**25
@@ -46,23 +46,20 @@ class Retrain(Strategy):
 
     def fit(self, ensemble: Ensemble, data: FitData) -> Cut:
         task, fresh = self.distill.choose(ensemble, data)
+        task = _without_chasing_noise(task, ensemble)
         previous = self.previous.on(self.schema, task.x[task.sample])
         made_up = _made_up(task.x[task.sample], self.schema)
         scorer = fresh.build()
         assert isinstance(scorer, Trees | Weights)
         start = self._start(previous, scorer, task, made_up)
 
-        attempts = []
-        for own_task, prune in _concessions(task, ensemble, isinstance(scorer, Trees)):
-            search = _Search(own_task, previous, start, fresh, self.max_flips)
-            best = search.best(search.blends(scorer, made_up, prune))
-            attempts.append((search, best))
-            if best.flips <= self.max_flips:
-                break
-        else:
-            search, best = min(attempts, key=lambda attempt: attempt[1].flips)
+        search = _Search(task, previous, start, fresh, self.max_flips)
+        best = search.best(search.blends(scorer, made_up, prune=True))
+        if best.flips > self.max_flips and isinstance(scorer, Trees):  # the cap counts for more than the size
+            best = min(best, search.best(search.blends(scorer, made_up, prune=False)), key=search.rank)
+        if best.flips > self.max_flips:
             warnings.warn(_gave_way(best.flips, self.max_flips, start), DerandWarning, stacklevel=2)
-        model = cut_model(*search.result(best), search.task, ensemble, data)
+        model = cut_model(*search.result(best), task, ensemble, data)
         model.origin = {**model.origin, **_record(best, self.max_flips)}
         return model
 
@@ -73,7 +70,7 @@ class Retrain(Strategy):
         if not self.may_anchor:
             rows = replace(task, x=made_up, weight=torch.ones(len(made_up), dtype=torch.float64))
             copy = imitation(_soft_margins(previous, fresh, made_up), fresh, rows)
-            nearest = Nearest(task.steering, previous.margins(task.x) > 0)
+            nearest = Nearest(task.steering, previous.margins(task.x))
             return _Start(copy, nearest.best_cut(copy.sums(task.x), constrained=False), is_imitation=True)
         if isinstance(scorer, Anchored) and can_blend(scorer.scorer, fresh, task):
             return _Start(scorer.scorer, previous.cut, scorer.anchor, scorer.pull)
@@ -191,7 +188,9 @@ class _Search:
             guess = share * self.aim / each.flips if each.flips else high
             if each.violation > self.violation or not low < guess < high:
                 guess = (low + high) / 2
-            share = min(guess, high - 0.15 * (high - low))
+            # Corrections add flips that do not shrink with the share, so it falls only so fast.
+            lowest = low + 0.6 * (high - low) if share == high else low
+            share = min(max(guess, lowest), high - 0.15 * (high - low))
 
     def _uncorrected_share(self) -> float:
         """A row flips once the share passes the point where its blended margin is zero."""
@@ -206,7 +205,7 @@ class _Search:
         return min(1.0, 0.999 * points.values[first_too_many].item())
 
     def _try(self, blends: Blends, share: float) -> _Try:
-        wanted = torch.lerp(self.old_margins, self.fresh.scores - self.fresh_cut, share) > 0
+        wanted = torch.lerp(self.old_margins, self.fresh.scores - self.fresh_cut, share)
         nearest = Nearest(self.task.steering, wanted)
         beside = torch.lerp(self.anchored, self.fresh.surprise, share)
         tries = []
@@ -218,7 +217,7 @@ class _Search:
             margins = candidate.scores - cut
             violation = nearest.judge(margins).violation
             tries.append(_Try(share, candidate, kept * self.start.pull, cut, margins, violation, flips))
-            if self._is_good(tries[-1]) or (len(tries) > 1 and violation <= self.violation):
+            if self._is_good(tries[-1]):
                 break
         return min(tries, key=self.rank)
 
@@ -227,15 +226,13 @@ class _Search:
         return (self.task.weight[flipped].sum() / self.task.weight.sum()).item()
 
 
-def _concessions(task: Task, ensemble: Ensemble, is_forest: bool) -> Iterator[tuple[Task, bool]]:
-    """Tasks, and whether to prune. Before the cap gives way, the estimated rates do, and then the size."""
-    yield task, True
-    if ensemble.pool and (estimate := ensemble.pool.estimate) and estimate is ensemble.margins:
-        steering = copy(task.steering)
-        steering.compiled = counted_only(estimate)
-        yield (task := replace(task, steering=steering)), True
-    if is_forest:
-        yield task, False
+def _without_chasing_noise(task: Task, ensemble: Ensemble) -> Task:
+    """Estimated rates move from fit to fit, and no flip is spent on following them closely."""
+    if not ensemble.pool or not ensemble.margins or ensemble.margins is not ensemble.pool.estimate:
+        return task
+    steering = copy(task.steering)
+    steering.compiled = loosened(ensemble.margins)
+    return replace(task, steering=steering)
 
 
 def _made_up(x: Tensor, schema: Schema) -> Tensor:

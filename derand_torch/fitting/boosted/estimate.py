@@ -58,12 +58,13 @@ class Estimate:
         return Margins(self.rows, held_out.with_margins(compiled, sizes), sizes, terms)
 
 
-def counted_only(estimate: Margins) -> CompiledProblem:
-    """Without the estimated limits of each constraint whose rates all have enough rows to be counted."""
+def loosened(estimate: Margins) -> CompiledProblem:
+    """Estimated limits bind only where a constraint has too few rows to be counted, and then not tightly."""
     compiled = estimate.compiled
     counted, estimated = compiled.owner[compiled.stated].tensor_split([-len(estimate.sizes)])
     forms = (owners.bincount(minlength=len(compiled.problem.constraints)) for owners in (counted, estimated))
-    return held_out.with_margins(compiled, -_BOUNDLESS * torch.eq(*forms)[estimated].double())
+    room = torch.where(torch.eq(*forms)[estimated], _BOUNDLESS, _NOTICEABLE)
+    return held_out.with_margins(compiled, -room.double())
 
 
 def _price(compiled: CompiledProblem, labels: Labels) -> float:
