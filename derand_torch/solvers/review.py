@@ -7,6 +7,11 @@ from derand_torch.rates.labels import Labels
 from derand_torch.solvers.base import constants
 from derand_torch.solvers.ensemble import Ensemble
 
+_RETRAINING = (
+    " To keep a saved model's decisions, retrain from it with model.previous and model.max_flips "
+    "(in dr.Classifier, previous= and max_flips=)."
+)
+
 
 def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
     """The constraints that are exceeded, worst first."""
@@ -29,9 +34,10 @@ def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels, rows_n
     figures = compiled.figures(terms)
     if at_fault := unmet(compiled, _as_weighed(ensemble) or figures):
         more = f"; and {len(at_fault) - 5} more" if len(at_fault) > 5 else ""
+        advice = _RETRAINING * any(fault.startswith("churn(") for fault in at_fault)
         return [
             f"The constraints cannot all be met on the {rows_name} rows, so this is the closest model. "
-            f"Unmet: {'; '.join(at_fault[:5])}{more}."
+            f"Unmet: {'; '.join(at_fault[:5])}{more}.{advice}"
         ]
     constant_terms = constants(compiled, labels)[1]
     # A constant class that breaks the constraints is no rival, but any regression should beat the mean.

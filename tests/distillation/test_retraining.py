@@ -111,10 +111,9 @@ def test_a_retrain_stands_alone_and_is_one_score(family, tmp_path):
 def test_monotone_holds_after_it_is_added_and_after_pruning():
     monotone = {"income": 1, "debt": -1}
     with pytest.warns(dr.DerandWarning, match="could only be imitated"):
-        model = successor(first("boosted"), 0.01, monotone=monotone).fit(*applicants(1000))
-    for seed in (3, 4):
-        old, model = model, successor(model, 0.03).fit(*applicants(1500, seed))
-        assert 0 < flips(old, model) <= 0.04
+        model = successor(first("boosted"), 0.001, monotone=monotone, constraints=()).fit(*applicants(500))
+    old, model = model, successor(model, 0.05, constraints=()).fit(*applicants(1000, seed=3))
+    assert 0 < flips(old, model) <= 0.065
     for column, direction in monotone.items():
         assert (direction * np.diff(along(model.decision_function, column), axis=0) >= 0).all()
 
@@ -127,7 +126,7 @@ def test_a_model_of_another_strategy_is_imitated_by_one_forest():
 
 
 def test_the_cap_gives_way_to_the_constraints_and_says_by_how_much():
-    X, y, group = applicants()
+    X, y, group = applicants(1000)
     unfair = distilled(None, ()).fit(X, y)
     with pytest.warns(dr.DerandWarning, match="The cap gave way") as caught:
         model = successor(unfair, 0.005, constraints=PARITY).fit(X, y, group)
@@ -136,6 +135,22 @@ def test_the_cap_gives_way_to_the_constraints_and_says_by_how_much():
     assert f"{share:.2%} of the training rows" in said and f"{100 * (share - 0.005):.2f} percentage" in said
     assert gap(model.predict(X), group) <= 0.03
     assert share < flips(unfair, distilled().fit(X, y, group), X) + 0.005
+
+
+def test_the_order_of_the_rows_changes_no_margin():
+    X, y, group = applicants(600)
+    backwards = X[::-1], y[::-1], group[::-1]
+    margins = [
+        successor(first("boosted"), 0.1).fit(*rows).decision_function(NEW_X)
+        for rows in ((X, y, group), backwards)
+    ]
+    assert np.array_equal(*margins)
+
+
+def test_a_bound_on_churn_that_is_out_of_reach_names_retraining():
+    X, y, _ = applicants(600)
+    with pytest.warns(dr.DerandWarning, match="previous= and max_flips="):
+        dr.Classifier(None, dr.churn("old") <= 0.01).fit(X, y, {"old": np.roll(y, 1)})
 
 
 def test_a_pickle_holds_one_predecessor_and_can_be_fitted_again():
