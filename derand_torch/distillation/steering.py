@@ -158,7 +158,7 @@ class Steering:
 
 
 class Nearest(Steering):
-    """The same constraints, where the loss is the weight of the rows on the other side of their `wanted` margins."""
+    """The same constraints. The loss is the weight of the rows whose `wanted` margins have the other sign."""
 
     room = 0.001  # more would take more flips
 
