@@ -372,3 +372,14 @@ def test_a_miss_that_smoothing_chose_is_not_blamed_on_the_limit(derand):
     assert figures_on("train").violation["stochastic"] > 0
     assert "smoothed" not in first_lines(derand(*command, advice)[1])
     assert figures_on("train").violation["stochastic"] <= 0
+
+
+@pytest.mark.parametrize("objective", ["error()", "gmean()"])
+def test_rates_that_read_alike_have_one_line(derand, table, objective):
+    limits = '["gap(tpr())<=0.2","tpr(sex=Female)>=0.1","gap(tpr(label=yes))<=0.3"]'
+    task = "task=custom", f"task.constraints={limits}", f"task.objective='{objective}'"
+    code, _, err = derand("train", *table, *task, "strategy=threshold", *QUICK)
+    assert code == 0, err
+    names = [name for name, _ in lines("rates")]
+    assert names.count("Female") == names.count("Male") == 1
+    assert "the group" not in section("rates")

@@ -149,17 +149,28 @@ def rate_tables(outcome: Outcome) -> list[RateTable]:
     after = outcome.certificate.strategies[outcome.chosen].rates
     changes = dict(zip(outcome.compiled.rates, map(Change, before, after), strict=True))
     lines: dict[tuple[str, str], dict[str, list[Change]]] = defaultdict(lambda: defaultdict(list))
+    class_rates = {outcome.compiled.rates[index] for index in outcome.compiled.class_rates}
+    is_paired = isinstance(words.task, RocMatching | HistogramMatching)
     # Everyone comes first. Groups follow from the highest rate down, so that the ends show the gap.
     for rate in sorted(
         changes, key=lambda rate: -(changes[rate].after.value or 0) if rate.where else -math.inf
     ):
-        title, name = _place(rate, words, by_class=bool(outcome.compiled.class_rates))
-        lines[capitalised(title), rate.definition.name][name].append(changes[rate])
+        title, name = _place(rate, words, by_class=rate in class_rates)
+        own = lines[capitalised(title), rate.definition.name]
+        # Two rates can read alike, as when one names the group and the other its column.
+        if is_paired or name not in own:
+            own[name].append(changes[rate])
+        elif _counted(own[name][0]) != _counted(changes[rate]):
+            own[str(rate)].append(changes[rate])
     tables = [
         RateTable(title, _TERMS.get(name, ""), "z.4f" if name in _NO_SHARES else ".1%", dict(own))
         for (title, name), own in lines.items()
     ]
     return sorted(tables, key=lambda table: len(table.lines) == 1)  # comparisons first
+
+
+def _counted(change: Change) -> tuple[float | None, int]:
+    return change.after.value, change.after.rows
 
 
 def _place(rate: Basic, words: Words, by_class: bool) -> tuple[str, str]:
