@@ -15,6 +15,8 @@ from derand_torch.rates.levels import MISSING_LEVEL, blank_groups
 from derand_torch.rates.linear_forms import largest
 from derand_torch.rates.problem import Problem, columns_of
 
+LEFT_OUT = "small groups"
+
 _MOST_NAMES = 5
 _STRAY_ROWS = 10  # a group with fewer is more likely a slip than a population
 _USUAL_MIN_GROUP = 30
@@ -30,7 +32,7 @@ _OF_PROBABILITIES = (
 class Caveat:
     """Where one `is_partial`, the constraints cannot be said to hold for the rows as a whole."""
 
-    about: str  # "labels", "groups", "probabilities", "weights", "outcome" or "training rows"
+    about: str  # "labels", "groups", LEFT_OUT, "probabilities", "weights", "outcome" or "training rows"
     rows: int
     text: str
     is_partial: bool = False
@@ -88,7 +90,7 @@ def small_groups(name: str, problem: Problem, groups: Groups) -> Caveat | None:
         f"With fewer rows than min_group={problem.min_group:,}, these {_plural(name)} are left out of the "
         f"constraints and verdicts: {listed(groups.small)}."
     )
-    return Caveat("groups", sum(groups.small.values()), text) if groups.small else None
+    return Caveat(LEFT_OUT, sum(groups.small.values()), text) if groups.small else None
 
 
 def _of_small_groups(measured: Measured) -> Iterator[Caveat]:

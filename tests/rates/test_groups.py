@@ -123,3 +123,33 @@ def test_counted_rows_make_a_group_large(derand):
     rules = "--min-group", 30, "--no-blank-is-group", "--constraint", "demographic_parity(0.1)"
     _, out, err = derand("audit", *log, *rules)
     assert "It is 0.0200" in out and "'c' (29 rows)" in out and "500 rows have no group" in out, err
+
+
+def test_a_period_names_the_groups_that_its_verdict_leaves_out(derand, project):
+    counts = {"team": list("aabbc") * 2, "accepted": [0, 1, 0, 1, 0] * 2, "month": ["May"] * 5 + ["June"] * 5}
+    pd.DataFrame(counts | {"n": [900] * 4 + [20] + [900] * 4 + [40]}).to_csv("log.csv", index=False)
+    log = "log.csv", "--decisions", "accepted", "--groups", "team", "--count", "n", "--by", "month"
+    _, out, err = derand("audit", *log, "--min-group", 30, "--constraint", "four_fifths()", "--out", "audit")
+    assert "May: With fewer rows than min_group=30" in out and "June: With" not in out, err
+    may, june = pd.read_csv(project / "audit/periods.csv").fillna("").itertuples()
+    assert (may.verdict, june.verdict) == ("holds", "fails")
+    assert "'c' (20 rows)" in may.left_out and not june.left_out
+
+
+@pytest.mark.parametrize(
+    ("constraint", "others", "advice"),
+    [
+        ("equal_opportunity(0.02)", ["a", "b"], "task.min_group=21 "),
+        ("equal_opportunity(0.02)", ["a", "a"], None),
+        (["tpr(group=few) >= tpr()", "gap(fpr()) <= 1"], ["a", "b"], None),
+    ],
+)
+def test_min_group_is_advised_only_where_it_leaves_the_group_out(constraint, others, advice):
+    x, y, codes = (each.numpy() for each in people(600))
+    group = np.array(others, object)[codes]
+    group[:20] = "few"
+    with pytest.warns(DerandWarning) as caught:
+        dr.Classifier(constraints=constraint).fit(x, y, group)
+    (message,) = (str(each.message) for each in caught if "chance alone" in str(each.message))
+    assert "group='few'" in message
+    assert advice in message if advice else "min_group" not in message

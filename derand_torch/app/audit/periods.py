@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from derand_torch.errors import DerandError
+from derand_torch.guarantees.caveats import LEFT_OUT
 from derand_torch.guarantees.statement import Statement, printable
 from derand_torch.guarantees.verdicts import Check, Interval
 from derand_torch.rates.levels import MISSING_LEVEL
@@ -49,6 +50,7 @@ class Periods:
                 name: getattr(figure, name, None)
                 for name in ("name", "value", "low", "high", "proven", "verdict")
             }
+            | {"left_out": _left_out(statement)}
             for figures in self.series()
             for (period, statement), figure in zip(self.statements.items(), figures, strict=True)
         ]
@@ -58,6 +60,9 @@ class Periods:
         names = [printable(period) for period in self.statements]
         column = printable(self.column)
         width = max(map(len, [column, *names]))
+        if notes := {name: text for name, each in self.statements.items() if (text := _left_out(each))}:
+            yield from ("", f"What the verdicts by {column} leave out")
+        yield from (printable(f"  {name}: {text}") for name, text in notes.items())
         for figures in self.shown():
             yield ""
             yield printable(f"{figures[0].name}, by {self.column}")
@@ -114,6 +119,11 @@ def _days(column: pd.Series) -> np.ndarray | None:
         if to_numbers(column) is not None:
             return None
     return None if parse_dates(column, strict=False)[1].any() else parse_dates(column)[0]
+
+
+def _left_out(statement: Statement) -> str:
+    """A group that the whole file has enough of may be too small in a period."""
+    return " ".join(caveat.text for caveat in statement.caveats if caveat.about == LEFT_OUT)
 
 
 def _shown(figure: Interval) -> Interval:

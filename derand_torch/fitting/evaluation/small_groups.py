@@ -10,14 +10,16 @@ from torch import Tensor
 
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
-from derand_torch.rates.expressions import spell
+from derand_torch.rates.expressions import Basic, spell
 from derand_torch.rates.labels import Labels
+from derand_torch.rates.problem import rates_of
 from derand_torch.solvers.rows import count_model
 from derand_torch.strategies.base import FitData
 
 _NOTICEABLE = 0.04  # a standard error; smaller ones are the ordinary business of the certificate
 _USEFUL_SLACK = 0.6
 _MOST_NOTES = 3
+_TIE = 1e-12
 
 
 class _Weakest(NamedTuple):
@@ -25,7 +27,8 @@ class _Weakest(NamedTuple):
 
     error: float
     slack: float
-    rows: str  # its rate with the fewest, in words
+    rate: Basic  # the one with the fewest rows
+    rows: str  # those, in words
     unit: float = 1.0  # the excess that a change of one makes, in a limit that is read as a ratio
 
 
@@ -38,8 +41,6 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
         for index, each in weakest.items()
         if each.error > max(each.slack, _NOTICEABLE) and excess[index] > -2 * each.error
     ]
-    has_spare = any(len(groups.compared) > 2 for groups in compiled.groups.values())
-    leave_out = " task.min_group (in Python, min_group=) leaves small groups out." * has_spare
     for index, each in sorted(lost, key=lambda pair: -pair[1].error)[:_MOST_NOTES]:
         error = each.error / each.unit
         supported = math.ceil(200 * error) / 100
@@ -47,13 +48,25 @@ def unsupported(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> Ite
         if ratio := compiled.ratio_limits.get(index):
             moved = "the ratio"
             room = f"a ratio of about {1 - supported if ratio.relation == '>=' else 1 + supported:.2f}"
-        remedy = f"These rows can support {room}. Ask for that, or merge"
+        more = "merge that group with a larger one in your data" if each.rate.where else "bring more rows"
+        remedy = f"These rows can support {room}. Ask for that, or {more}."
         if supported > _USEFUL_SLACK:
-            remedy = "These rows can support no useful slack. Remove them, or merge"
+            remedy = f"These rows can support no useful slack. Drop the constraint, or {more}."
         yield (
             f"{compiled.problem.constraints[index]} rests on {each.rows}, so chance alone moves {moved} by "
-            f"about {error:.2f}. {remedy} that group with a larger one in your data.{leave_out}"
+            f"about {error:.2f}. {remedy}{_leaving_out(compiled, each.rate)}"
         )
+
+
+def _leaving_out(compiled: CompiledProblem, rate: Basic) -> str:
+    """The `min_group` that drops this rate, if any. It keeps rates that are written out, and two groups."""
+    if rate in set(rates_of(compiled.problem)):
+        return ""
+    for name, value in rate.where:
+        sizes = compiled.groups[name].compared if name in compiled.groups else {}
+        if value in sizes and sum(rows > sizes[value] for rows in sizes.values()) > 1:
+            return f" task.min_group={sizes[value] + 1} (in Python, min_group=) leaves that group out."
+    return ""
 
 
 def left_unmet(models: Mapping[str, Deterministic], data: FitData, seen: FitData) -> Iterator[str]:
@@ -93,17 +106,19 @@ def _weakest(compiled: CompiledProblem, labels: Labels, terms: Tensor) -> dict[i
     # Only where rates are compared is the constant a slack.
     slack = -(limits.weight * ~is_rate).sum(1) * (is_rate.sum(1) > 1)
     errors = parts.sum(1).sqrt()
+    # Among rates without a binomial error, such as F-scores, the one with the fewest rows is the weakest.
+    parts += _TIE * (1 / effective).nan_to_num(0.0, 0.0)[index] * is_rate
     owner = compiled.owner[compiled.stated]
     found = {}
     for constraint in owner.unique().tolist():
-        form = torch.where(owner == constraint, errors, -1).argmax()
+        form = torch.where(owner == constraint, parts.sum(1), -1).argmax()
         fewest = int(index[form, parts[form].argmax()])
         own = compiled.rates[fewest]
         where = " and ".join(f"{name}={spell(value)}" for name, value in own.where)
         count = round(rows[fewest].item())
         kind = own.definition.needs.removesuffix("s") if count == 1 else own.definition.needs
         words = f"{count:,} {kind}{where and f' with {where}'}"
-        found[constraint] = _Weakest(errors[form].item(), slack[form].item(), words)
+        found[constraint] = _Weakest(errors[form].item(), slack[form].item(), own, words)
         if ratio := compiled.ratio_limits.get(constraint):
             weight = limits.weight[form] * (1 if ratio.relation == ">=" else -1)
             unit = (weight.max() * rate[index[form, weight.argmax()]]).item() / ratio.limit
