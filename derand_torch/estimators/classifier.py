@@ -214,7 +214,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     @available_if(_is_distilled)
     def decision_function(self, X: Any) -> np.ndarray:
         """With `Distill`: each row's margin, which is above zero exactly if it gets the `positive` label."""
-        return self._fitted_model().decision_function(self._checked(X))
+        model = self._fitted_model()
+        _warn_if_reversed(self.classes_.tolist(), self.positive)
+        return model.decision_function(self._checked(X))
 
     def contributions(self, X: Any) -> pd.DataFrame:
         """With `Distill`: each column's part in each row's margin, and the baseline. They add up to it."""
@@ -414,6 +416,19 @@ def _warn_if_read(schema: Schema, problem: Problem, frame: pd.DataFrame) -> None
         warnings.warn(
             f"X has the column {shared[0]!r}, so the decisions read the group itself. "
             "For decisions that do not, drop it from X.",
+            DerandWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_if_reversed(classes: list[Any], positive: Any) -> None:
+    """Scikit-learn reads every margin as that of the label that sorts last."""
+    other, label = positive_last(classes, positive)
+    if label != classes[-1]:
+        warnings.warn(
+            f"decision_function rises with the positive label, {label!r}. Scikit-learn takes it to rise with "
+            f"{other!r}, which sorts last, so scorers such as roc_auc and CalibratedClassifierCV read it "
+            f"backwards. For those, fit on y == {label!r} and leave positive out.",
             DerandWarning,
             stacklevel=3,
         )

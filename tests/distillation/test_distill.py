@@ -20,7 +20,7 @@ from sklearn.ensemble import (
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
+from sklearn.metrics import get_scorer, log_loss
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder, PolynomialFeatures
@@ -322,3 +322,14 @@ def test_arguments_for_no_estimator_are_refused():
     X, y, group = applicants(300)
     with pytest.raises(dr.DerandError, match=r"sensitive_feature.*sensitive_features"):
         distilled().fit(X, y, sensitive_feature=group)
+
+
+def test_a_margin_that_scikit_learn_reads_backwards_warns():
+    X, y, group = applicants(400)
+    words = np.where(y, "bad", "good")
+    model = distilled(prepared(LogisticRegression()), positive="bad").fit(X, words, group)
+    with pytest.warns(dr.DerandWarning, match="fit on y == 'bad'"):
+        assert get_scorer("roc_auc")(model, X, words) < 0.3
+    model.set_params(positive=None).fit(X, words == "bad", group)
+    with warnings.catch_warnings(action="error", category=dr.DerandWarning):
+        assert get_scorer("roc_auc")(model, X, words == "bad") > 0.7
