@@ -44,6 +44,7 @@ class Distill(Strategy):
 
     name = "distill"
     tolerance: float = 0.001
+    _monotone: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)
     _orders: tuple[Order, ...] = field(default=(), init=False, repr=False)
     _unread: tuple[int, ...] = field(default=(), init=False, repr=False)
     _blanks: tuple[tuple[range, list[int]], ...] = field(default=(), init=False, repr=False, compare=False)
@@ -57,6 +58,7 @@ class Distill(Strategy):
             )
         places = [place for each, own in schema.placed_features() for place in own if each.column in unread]
         bound = copy(self)
+        object.__setattr__(bound, "_monotone", dict(monotone))
         object.__setattr__(bound, "_orders", tuple(orders_of(monotone, schema)))
         object.__setattr__(bound, "_unread", tuple(places))
         object.__setattr__(bound, "_blanks", tuple(_blank_codes(schema)))
@@ -68,8 +70,12 @@ class Distill(Strategy):
         scores = scorer.sums(task.x) + chosen.surprise
         cut = task.steering.best_cut(scores)
         model = cut_model(scorer, cut, scores - cut, task, ensemble, data)
-        model.origin = {**model.origin, "note": f"holds {chosen.note}"}
+        model.origin = {**model.origin, "note": f"holds {chosen.note}", **self.record()}
         return model
+
+    def record(self) -> dict[str, dict[str, int]]:
+        """For a model's origin: the directions that it keeps, which a retrain should keep too."""
+        return {"monotone": self._monotone} if self._monotone else {}
 
     def choose(self, ensemble: Ensemble, data: FitData) -> tuple[Task, Candidate]:
         check_output(ensemble.members.output)

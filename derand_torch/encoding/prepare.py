@@ -77,7 +77,7 @@ def prepare(
     key: str | None = None,
     fractions: Sequence[float] = SHARES,
     merge_validation: bool = False,
-    inherit: Callable[[Target, list[str]], list[Feature]] | None = None,
+    inherit: Callable[[Target, pd.DataFrame], list[Feature]] | None = None,
     scratch: Path | None = None,
 ) -> Dataset:
     """Split a source, fit its encoding on the training rows, and encode every row.
@@ -159,7 +159,7 @@ def prepare(
         source, roles, sample, in_train, y.numpy()[sampled[in_train]]
     )
     if inherit:
-        earlier = inherit(target, [feature.column for feature in schema.features])
+        earlier = inherit(target, sample[schema.inputs])
         schema.features = completed([widened(feature, earlier) for feature in schema.features], earlier)
     doubts += check_blindness(schema, source, roles, header)
     if not schema.features:

@@ -167,7 +167,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             problem, y, classes, groups, sample_weight, group_probabilities
         )
         _warn_if_read(schema, problem, frame)
-        earlier = previous.features_for(schema.target, frame.columns) if previous else []
+        earlier = previous.features_for(schema.target, frame) if previous else []
         distilling.check(
             Distill() if previous else strategy, self.estimator, self.monotone, frame, len(classes)
         )

@@ -20,8 +20,9 @@ def previous_model(given: Any, strategy: Strategy, max_flips: Any) -> Previous |
     model = load(str(given)) if isinstance(given, str | PathLike) else model_in(given)
     if model is None:
         raise DerandError(
-            f"previous is a saved folder, a loaded model or a fitted dr.Classifier. This "
-            f"{type(given).__name__} is none. In the grid of a search, wrap a fitted one in FrozenEstimator."
+            "previous must be a saved folder, a loaded model or a fitted dr.Classifier, and this "
+            f"{type(given).__name__} is none of those. In the grid of a search, wrap a fitted one in "
+            "FrozenEstimator."
         )
     return Previous.of(model.module, model.schema)
 

@@ -1,15 +1,16 @@
 """The model that a retrain starts from, and the same decisions from the new table's features."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from derand_torch.distillation.one_cut import Cut, Scorer, Trees, Weights
-from derand_torch.encoding.features import Feature, Ranks
+from derand_torch.encoding.features import Buckets, Feature, Ranks, Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError
@@ -43,20 +44,22 @@ class Previous:
             raise _refusal("reads no column")
         return Previous(module, schema)
 
-    def features_for(self, target: Target, columns: Iterable[str]) -> list[Feature]:
-        """What the encoding of a table with this `target` and these feature `columns` must keep."""
+    def features_for(self, target: Target, table: pd.DataFrame) -> list[Feature]:
+        """What the encoding of a `table` of feature columns with this `target` must keep."""
         old, new = self.schema.classes, target.classes
         if old != new and list(map(fold, old)) != list(map(fold, new)):
             raise DerandError(
                 f"The previous model decides between {old}, and this one between {new}, of which the last is "
                 "the positive label. Give the same labels and the same positive one."
             )
-        known = set(map(fold_name, columns))
+        known = {fold_name(name): cells for name, cells in table.items()}
         if absent := [column for column in self.schema.inputs if fold_name(column) not in known]:
             raise DerandError(
                 f"The previous model reads the column {absent[0]!r}, which is no feature of this table, so "
                 "its decisions cannot be kept. Give the column as a feature, or train without that model."
             )
+        for feature in self.schema.features:
+            _require_type(feature, known[fold_name(feature.column)])
         return self._features_in_use()
 
     def _features_in_use(self) -> list[Feature]:
@@ -88,6 +91,19 @@ def _refusal(reason: str) -> DerandError:
         f"The previous model {reason}, so a retrain cannot start from it. Train without a previous model, "
         "and bound churn() against a column of its decisions."
     )
+
+
+def _require_type(feature: Feature, cells: pd.Series) -> None:
+    """Any cell is a category or a text, but not every one is a number or a date."""
+    if not isinstance(feature, Scalar | Ranks | Buckets):
+        return
+    try:
+        feature.encode(cells)
+    except DerandError as error:
+        raise DerandError(
+            f"The previous model reads the column {feature.column!r} as a {feature.type}, and must read this "
+            f"table too. Write the column as before, or train without that model. {error}"
+        ) from None
 
 
 def _answers(scorer: Scorer, schema: Schema) -> Iterator[tuple[int, np.ndarray]]:

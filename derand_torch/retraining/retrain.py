@@ -1,7 +1,7 @@
 """The strategy that goes as far from the previous model to a fresh one as a cap on flips allows."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from derand_torch.retraining.previous import Previous, anchor_of
 from derand_torch.solvers.ensemble import Ensemble
 from derand_torch.strategies.auto import Auto
 from derand_torch.strategies.base import FitData, Strategy, generator
+from derand_torch.tables.text import fold_name
 
 _TRIES = 4  # of a share, each with its corrections
 _NEAR_ENOUGH = 0.9  # of the flips that are allowed
@@ -43,6 +44,7 @@ class Retrain(Strategy):
         self.previous = previous
         self.max_flips = float(max_flips)
         self.schema = schema
+        _warn_of_lost_order(previous.module.origin, self.distill.record())
 
     def fit(self, ensemble: Ensemble, data: FitData) -> Cut:
         task, fresh = self.distill.choose(ensemble, data)
@@ -60,7 +62,7 @@ class Retrain(Strategy):
         if best.flips > self.max_flips:
             warnings.warn(_gave_way(best.flips, self.max_flips, start), DerandWarning, stacklevel=2)
         model = cut_model(*search.result(best), task, ensemble, data)
-        model.origin = {**model.origin, **_record(best, self.max_flips)}
+        model.origin = {**model.origin, **_record(best, self.max_flips), **self.distill.record()}
         return model
 
     def _start(self, previous: Cut, fresh: Trees | Weights, task: Task, made_up: Tensor) -> "_Start":
@@ -93,6 +95,17 @@ def check_retraining(strategy: Strategy, previous: Any, max_flips: Any, prefix: 
             f"The strategy {strategy.name} cannot start from a previous model. Use +strategy=distill or "
             "+strategy=auto (in Python, dr.Distill() or the default)."
         )
+
+
+def _warn_of_lost_order(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Of two origins. A retrain keeps only the directions that it is given."""
+    kept = set(map(fold_name, new.get("monotone", {})))
+    if lost := {name: sign for name, sign in old.get("monotone", {}).items() if fold_name(name) not in kept}:
+        message = (
+            f"The previous model is monotone in {lost}, and this one is not held to that. To keep it, name "
+            "those columns in model.monotone with +strategy=distill (in Python, monotone= and dr.Distill())."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=4)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import pickle
 import shutil
+import warnings
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lending import PARITY, along, applicants, distilled, gap, lightgbm, prepared, strangers
@@ -168,7 +170,7 @@ def test_a_pickle_holds_one_predecessor_and_can_be_fitted_again():
     [
         ({"max_flips": None}, "needs max_flips"),
         ({"max_flips": 5}, "at most 1, not 5"),
-        ({"previous": dr.Classifier()}, "This Classifier is none"),
+        ({"previous": dr.Classifier()}, "this Classifier is none"),
         ({"previous": "nowhere"}, "nowhere"),
         ({"strategy": dr.VarBin()}, "varbin cannot start"),
         ({"strategy": None, "estimator": RandomForestClassifier()}, "RandomForestClassifier"),
@@ -184,6 +186,24 @@ def test_a_column_that_the_previous_model_reads_cannot_go():
     X, y, group = applicants(300)
     with pytest.raises(dr.DerandError, match="reads the column 'zip'"):
         successor(first("linear")).fit(X.drop(columns="zip"), y, group)
+
+
+@pytest.mark.parametrize("family", ESTIMATORS)
+@pytest.mark.parametrize("cells", [["low", "high"], pd.to_datetime(["2024-01-01", "2025-01-01"])])
+def test_a_column_that_the_previous_model_reads_keeps_its_type(family, cells):
+    X, y, group = applicants(300)
+    with pytest.raises(dr.DerandError, match="previous model reads the column 'zip' as a number"):
+        successor(first(family)).fit(X.assign(zip=np.resize(cells, 300)), y, group)
+
+
+def test_a_retrain_warns_of_the_directions_that_it_drops(tmp_path):
+    table = applicants(400)
+    model = distilled(ESTIMATORS["linear"], monotone={"income": 1, "debt": -1}).fit(*table)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        dr.save(successor(model).fit(*table), tmp_path / "second")
+    assert not any("monotone in" in str(each.message) for each in caught)
+    with pytest.warns(dr.DerandWarning, match="is monotone in {'debt': -1}"):
+        successor(model, monotone={"Income": 1}).set_params(previous=tmp_path / "second").fit(*table)
 
 
 def test_pruning_gives_the_least_squares_scales_of_the_trees_that_stay():
