@@ -89,6 +89,9 @@ class Numbers:
         if self.placeholders:
             shown = [_shown(number, self.type) for number in self.placeholders]
             rules += f" These are missing too: {', '.join(shown)}."
+        # The unit, which a file may have hidden: training reads 12% as 0.12.
+        if self.type == "number" and not isinstance(self.features[0], Buckets):
+            rules += f" Training had {self.span[0]:.6g} to {self.span[1]:.6g}."
         return rules
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from export import awkward, runtimes
 from export.awkward import JOB
+from lending import applicants, distilled, lightgbm
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -53,6 +54,14 @@ def test_one_command_writes_every_format_and_states_each_contract(export, projec
     assert "'job': pandas category. It has 10 levels. An unseen value is read as missing." in out
     assert "--   'job': category" in (project / "model.sql").read_text(encoding="utf-8")
     assert export(*ALL)[0] == 0  # its own files are replaced
+
+
+@pytest.mark.parametrize("estimator", [None, lightgbm()])
+def test_the_contract_shows_the_unit_of_a_number(estimator, tmp_path):
+    X, y, group = applicants(400)
+    rate = np.linspace(0.035, 0.2, 400)[X.debt.argsort().argsort()]
+    model = distilled(estimator).fit(X.assign(debt=rate), y, group)
+    assert "Training had 0.035 to 0.2." in str(dr.export_lightgbm(model, tmp_path / "model.txt"))
 
 
 @pytest.mark.parametrize("name", ["model.txt", "model.sql", "model.onnx"])
