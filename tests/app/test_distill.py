@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import derand_torch as dr
+from derand_torch.app.output.recommendation import _advice_on_a_miss
 
 PARITY = ["task=demographic_parity", "task.slack=0.03", "+strategy=distill"]
 
@@ -71,3 +73,14 @@ def test_refusals_come_before_training(derand, table, runs, settings, message):
     code, _, error = derand("train", *table, "+strategy=distill", *settings)
     assert code == 1 and message in error
     assert not runs()
+
+
+def test_a_miss_that_smoothing_caused_is_not_blamed_on_the_strategy():
+    outcome = SimpleNamespace(
+        models={"distill": None},
+        meet_smoothed={"stochastic", "distill"},
+        unmet=lambda method: ["gap(tpr()) <= 0.05"] * (method == "distill"),
+    )
+    assert "task.smoothing=false" in _advice_on_a_miss(outcome)
+    outcome.meet_smoothed = {"stochastic"}
+    assert "the strategy lost that" in _advice_on_a_miss(outcome)

@@ -125,10 +125,10 @@ def _advice_on_a_constant(outcome: Outcome) -> str:
 def _advice_on_a_miss(outcome: Outcome) -> str:
     if meeting := [name for name in outcome.models if not outcome.unmet(name)]:
         return f"These strategies meet the constraints on the training rows: {', '.join(meeting)}."
-    if outcome.unmet("stochastic") and outcome.meets_smoothed:
+    if any(map(outcome.unmet, outcome.meet_smoothed)):
         return (
             "The rates of small groups were smoothed, since fitting their noise does worse on new rows. "
-            "To hold the stochastic model to the rates as counted, set task.smoothing=false."
+            "To hold the model to the rates as counted, set task.smoothing=false."
         )
     if outcome.unmet("stochastic"):
         looser = _looser(outcome)

@@ -26,7 +26,7 @@ _OBJECTIVE_NAMES = {
 @dataclass(frozen=True)
 class Outcome(Setup):
     ensemble: Ensemble
-    meets_smoothed: bool  # whether the ensemble was weighed by smoothed rates, and meets its limits on them
+    meet_smoothed: set[str]  # of the stochastic and the chosen model, those within limits on smoothed rates
     models: dict[str, Deterministic]  # by strategy
     unconstrained: Deterministic
     decisions: dict[str, Tensor]  # the chosen and the unconstrained model's on the test rows, by one head

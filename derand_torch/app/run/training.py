@@ -26,6 +26,7 @@ from derand_torch.progress import counted, stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.saving.reasons import reference_of
 from derand_torch.solvers.ensemble import Ensemble, Pool
+from derand_torch.solvers.rows import count_model
 from derand_torch.strategies.base import Strategy
 from derand_torch.strategies.margins import as_strategies_see
 
@@ -49,7 +50,13 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
     unconstrained = _unconstrained(setup, reference, ensemble)
     seen, data = as_strategies_see(ensemble, found.data)
     is_smoothed = found.pool.estimate is not None or found.data.counted_rows is not None
-    is_met = bool(data.require_compiled("A run").violation(seen.training_terms()) <= 0)
+    as_seen = data.require_compiled("A run")
+    chosen, model = list(models.items())[-1]
+    terms = {
+        "stochastic": seen.training_terms(),
+        chosen: as_seen.terms(count_model(model, as_seen, data.rows)),
+    }
+    meeting = {name for name, own in terms.items() if as_seen.violation(own) <= 0}
 
     with stage("Measuring the models"):
         # Scores that the members share are computed once for all the models.
@@ -68,11 +75,11 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
         )
         _add_to_origins(setup, ensemble, models)
     test = rows["test"]
-    compared = dict([("unconstrained", unconstrained), list(models.items())[-1]])
+    compared = {"unconstrained": unconstrained, chosen: model}
     return Outcome(
         **vars(setup),
         ensemble=ensemble,
-        meets_smoothed=is_smoothed and is_met,
+        meet_smoothed=meeting if is_smoothed else set(),
         models=models,
         unconstrained=unconstrained,
         decisions={
