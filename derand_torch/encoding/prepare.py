@@ -159,7 +159,7 @@ def prepare(
         source, roles, sample, in_train, y.numpy()[sampled[in_train]]
     )
     if inherit:
-        earlier = inherit(target, sample[schema.inputs])
+        earlier = inherit(target, sample.filter([feature.column for feature in schema.features]))
         schema.features = completed([widened(feature, earlier) for feature in schema.features], earlier)
     doubts += check_blindness(schema, source, roles, header)
     if not schema.features:

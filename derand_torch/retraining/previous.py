@@ -1,5 +1,6 @@
 """The model that a retrain starts from, and the same decisions from the new table's features."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 
 from derand_torch.distillation.one_cut import Cut, Scorer, Trees, Weights
-from derand_torch.encoding.features import Buckets, Feature, Ranks, Scalar
+from derand_torch.encoding.features import Buckets, Feature, Levels, OneHot, Ranks, Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.boosted.trees import Node, Split, goes_left, splits_of
 from derand_torch.kernels.clusters import Key
 from derand_torch.kernels.deterministic import Deterministic
@@ -22,6 +23,8 @@ from derand_torch.kernels.projection import Grid
 from derand_torch.retraining.anchored import Anchor, Anchored
 from derand_torch.retraining.recoding import Move, Moves, Recoding, moved_columns, moves_between
 from derand_torch.tables.text import fold, fold_name
+
+_COMMONEST = 20  # values of a category, of which the previous model should know some
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,11 @@ class Previous:
                 "its decisions cannot be kept. Give the column as a feature, or train without that model."
             )
         for feature in self.schema.features:
-            _require_type(feature, known[fold_name(feature.column)])
+            cells = known[fold_name(feature.column)]
+            if isinstance(feature, OneHot):
+                _warn_if_respelled(feature, cells)
+            elif isinstance(feature, Scalar | Ranks | Buckets):
+                _require_type(feature, cells)
         return self._features_in_use()
 
     def _features_in_use(self) -> list[Feature]:
@@ -93,10 +100,22 @@ def _refusal(reason: str) -> DerandError:
     )
 
 
-def _require_type(feature: Feature, cells: pd.Series) -> None:
-    """Any cell is a category or a text, but not every one is a number or a date."""
-    if not isinstance(feature, Scalar | Ranks | Buckets):
-        return
+def _warn_if_respelled(feature: OneHot, cells: pd.Series) -> None:
+    """Flips are counted against the previous model's decisions on this table, not on the one that it had."""
+    commonest = cells.dropna().value_counts().index[:_COMMONEST].astype(object)
+    lenient = replace(feature, closed=False) if isinstance(feature, Levels) else feature
+    one_hot, _ = lenient.encode(pd.Series(commonest, name=cells.name, dtype=object))
+    named = [level for level in feature.levels if level is not None]
+    if named and len(commonest) and not one_hot[:, : len(feature.levels)].any():
+        message = (
+            f"The previous model knows the column {feature.column!r} by values such as {named[0]!r}, and "
+            f"none of this table's commonest, such as {commonest[0]!r}. If they are the same categories, "
+            "spell them as before, or far more decisions may change than are counted."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=4)
+
+
+def _require_type(feature: Scalar | Ranks | Buckets, cells: pd.Series) -> None:
     try:
         feature.encode(cells)
     except DerandError as error:

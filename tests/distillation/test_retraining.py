@@ -196,6 +196,16 @@ def test_a_column_that_the_previous_model_reads_keeps_its_type(family, cells):
         successor(first(family)).fit(X.assign(zip=np.resize(cells, 300)), y, group)
 
 
+@pytest.mark.parametrize("family", ESTIMATORS)
+def test_a_retrain_warns_of_categories_that_are_spelled_anew(family):
+    X, y, group = applicants(300)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        successor(first(family)).fit(changed(X), y, group)
+    assert not any("spell them as before" in str(each.message) for each in caught)
+    with pytest.warns(dr.DerandWarning, match="knows the column 'job' by values"):
+        successor(first(family)).fit(X.assign(job=X.job.cat.rename_categories(["A", "B", "C"])), y, group)
+
+
 def test_a_retrain_warns_of_the_directions_that_it_drops(tmp_path):
     table = applicants(400)
     model = distilled(ESTIMATORS["linear"], monotone={"income": 1, "debt": -1}).fit(*table)
