@@ -68,7 +68,7 @@ class _Coded:
         if isinstance(feature, Ranks):
             return _Coded.ranked(feature)
         added = len(feature.names) - len(self.feature.names)
-        return _Coded(feature, np.insert(self.examples, [-1] * added, _UNSEEN))
+        return _Coded(feature, np.insert(self.examples, -1, np.full(added, _UNSEEN)))
 
 
 def convert(model: OwnModel, X: Any, blank: Schema, earlier: Sequence[Feature] = ()) -> Converted:

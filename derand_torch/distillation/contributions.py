@@ -33,14 +33,14 @@ def _add_weights(scorer: Weights, x: Tensor, owner: dict[int, int], parts: np.nd
 
 def _add_trees(scorer: Trees, x: Tensor, owner: dict[int, int], parts: np.ndarray) -> float:
     values = (scorer.columns(x) / scorer.steps).T.contiguous().numpy()
-    owners = [owner.get(span[0]) for span in scorer.columns.spans()]
+    owners = [owner.get(span[0], -1) for span in scorer.columns.spans()]
     leaf_rows = iter(scorer.leaf_rows.tolist())
     mean = 0.0
     for tree in scorer.trees:
         leaves = np.array(leaves_of(tree))
         rows = np.fromiter(leaf_rows, float, len(leaves))
         mean += leaves @ rows / rows.sum()
-        used = sorted({owners[split.column] for split in splits_of(tree)})  # type: ignore[type-var]
+        used = sorted({owners[split.column] for split in splits_of(tree)})
         if not used:
             continue
         sides = list(_sides(tree, 0))

@@ -138,7 +138,9 @@ class ForestCorrector:
         start = torch.tensor([scale, *[1.0] * _PARTS, baseline], dtype=torch.float64)
         is_floored = torch.tensor([True, *[bool(self.orders)] * _PARTS, False])
         factors = self.task.steering.steer(parts, start, is_floored, radius=0.5)
-        factors /= max(factors[0].item(), _LEAST_LABEL_SCALE * factors[:-1].abs().max().item()) or 1.0
+        spreads = parts[:, :-1].std(0)
+        largest = (factors[:-1].abs() * spreads / spreads[0]).nan_to_num(0.0, 0.0).max().item()
+        factors /= max(factors[0].item(), _LEAST_LABEL_SCALE * largest) or 1.0
         *scales, offset = factors.tolist()
         pairs = zip([forest.trees, *runs], scales, strict=True)
         kept = [scaled(tree, own) for run, own in pairs if own for tree in run]
@@ -212,7 +214,10 @@ def _staircase(label: ScoreColumn, columns: Columns, x: Tensor) -> Node:
     """One tree for the log odds of a column of probabilities. Its steps are fine in rank and in size."""
     values, first = np.unique(x[:, label.feature].double().numpy(), return_index=True)
     log_odds = label(x[first])[:, 1].logit(_SUREST_SCORE).numpy()
-    marks = (np.linspace(0, len(values) - 1, _SCORE_STEPS), np.linspace(*log_odds[[0, -1]], _SCORE_STEPS))
+    marks = (
+        np.linspace(0, len(values) - 1, _SCORE_STEPS),
+        np.linspace(log_odds[0], log_odds[-1], _SCORE_STEPS),
+    )
     starts = np.union1d(marks[0].astype(int), np.searchsorted(log_odds[:-1], marks[1]))
     levels = np.add.reduceat(log_odds, starts) / np.diff(starts, append=len(values))
     column = columns.numbers.tolist().index(label.feature)

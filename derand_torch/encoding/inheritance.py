@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from derand_torch.encoding.features import Category, Feature, OneHot, Ranks, Scalar
 from derand_torch.tables.text import fold, fold_name
@@ -19,6 +19,7 @@ def counterpart(feature: Feature, others: Sequence[Feature]) -> Feature | None:
 
 def widened(feature: _Feature, earlier: Sequence[Feature]) -> _Feature:
     """With the scale, the edges or the further levels of its counterpart, if it has one."""
+    changes: dict[str, Any]
     match feature, counterpart(feature, earlier):
         case _, None:
             return feature

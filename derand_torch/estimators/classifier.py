@@ -175,7 +175,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         CompiledProblem.of(problem, width, labels)  # refuses a misspelt group before any training
 
         own, of_label = self._own_model(X, classes, labels, schema, seed, fit_params)
-        converted = own and _converted(own, X, schema, earlier)
+        converted = _converted(own, X, schema, earlier) if own else None
         label, schema.features = _label_model(converted, frame, len(classes), earlier)
         strategy = distilling.for_table(strategy, schema, self.monotone, own, converted)
         if previous:
@@ -225,7 +225,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __sklearn_clone__(self) -> Self:
         """Cloning would unfit a `previous` Classifier."""
         unchained = object.__new__(type(self))
-        vars(unchained).update(vars(self), previous=None)
+        unchained.__dict__ = vars(self) | {"previous": None}
         return BaseEstimator.__sklearn_clone__(unchained).set_params(previous=self.previous)
 
     def __getstate__(self) -> dict[str, Any]:

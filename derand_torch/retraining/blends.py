@@ -38,7 +38,7 @@ class LinearBlends:
         self.ends = torch.stack([old.coefficients if old else 0 * fresh.coefficients, fresh.coefficients])
 
     def candidates(self, share: float, task: Task, surprise: Tensor) -> Iterator[Candidate]:
-        weights = torch.lerp(*self.ends, share)
+        weights = self.ends[0].lerp(self.ends[1], share)
         return LinearCorrector(task, self.grid, self.ends).candidates(weights, surprise, _ROUNDS)
 
 

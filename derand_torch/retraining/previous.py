@@ -73,7 +73,7 @@ class Previous:
         """Without the edges that no test tells apart, which would pile up."""
         if not isinstance(self.module, Cut):
             return self.schema.features
-        used = defaultdict(list)
+        used: dict[int, list[int]] = defaultdict(list)
         for place, answers in _answers(self.module.scorer, self.schema):
             used[place].extend(np.flatnonzero(np.diff(answers[1:])))
         return [
