@@ -22,7 +22,7 @@ from derand_torch.progress import counted, stage
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.rates.problem import Problem, named_columns
-from derand_torch.solvers.ensemble import Ensemble, Pool
+from derand_torch.solvers.ensemble import Ensemble, Pool, Widen
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData, Strategy
 from derand_torch.strategies.margins import as_strategies_see
@@ -43,7 +43,7 @@ def fit(
     """The model with `width` scores a row that `strategy` makes of the best mixture of the `candidates`."""
     data = prepare(problem, width, rows)
     found = candidates(data)
-    ensemble = weigh(found.pool, found.data, confidence)
+    ensemble = weigh(found.pool, found.data, confidence, widen=found.widen)
     model = derandomize(ensemble, found.data, {strategy.name: strategy})[strategy.name]
     _warn(doubts(model, ensemble, found.data))
     return model
@@ -70,6 +70,7 @@ def weigh(
     data: FitData,
     confidence: float | None = None,
     weights_for: Callable[[Tensor], Tensor] | None = None,
+    widen: Widen | None = None,
 ) -> Ensemble:
     """The best mixture of the candidates, or the one that a solver's `weights_for` their terms gives."""
     # These need SciPy, which deciding does not.
@@ -80,7 +81,7 @@ def weigh(
 
     compiled = data.require_compiled("Weighing members")
     if confidence is not None:
-        ensemble = tighten(pool, data, confidence)
+        ensemble = tighten(pool, data, confidence, widen)
     elif pool.weights is not None:
         ensemble = Ensemble.of(pool, pool.weights)
     elif estimate := pool.estimate:

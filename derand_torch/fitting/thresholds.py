@@ -13,7 +13,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.labels import Labels
 from derand_torch.solvers.best_response import Responses, best_responses
 from derand_torch.solvers.cuts import Cuts, best_cut, is_worth_every_cut
-from derand_torch.solvers.ensemble import Pool
+from derand_torch.solvers.ensemble import Pool, Widen
 from derand_torch.solvers.rows import count_members
 from derand_torch.strategies.base import FitData
 
@@ -24,6 +24,7 @@ class Found(NamedTuple):
     pool: Pool
     data: FitData
     multipliers: Tensor  # for each member, those that it responds to, by constraint
+    widen: Widen | None = None  # where searching again is cheap
 
 
 def search_thresholds(

@@ -21,7 +21,8 @@ from derand_torch.rates import held_out
 from derand_torch.rates.cells import tally
 from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.rates.counting import events_of
-from derand_torch.solvers.ensemble import Ensemble, Margins, Pool
+from derand_torch.rates.inequalities import LEAST_ACCEPTED
+from derand_torch.solvers.ensemble import Ensemble, Margins, Pool, Widen
 from derand_torch.solvers.mixing import best_mixture
 from derand_torch.solvers.rows import Rows
 from derand_torch.strategies.base import FitData
@@ -43,7 +44,7 @@ _NO_LIMIT = -1e3  # the margin of a form that the held-out rows cannot meet at a
 _NOTICEABLE = 0.03  # a shortfall in confidence
 
 
-def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
+def tighten(pool: Pool, data: FitData, confidence: float, widen: Widen | None = None) -> Ensemble:
     """The best mixture that meets the constraints on the training rows, and with margins on held-out rows."""
     confidence = checked("confidence", confidence)
     compiled = data.require_compiled("A confidence")
@@ -60,6 +61,18 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     plain = best_mixture(held_out.with_margins(doubled, terms.new_full((half.start,), _NO_LIMIT)), terms)
     allowed = max(0.0, doubled.excess(plain @ terms)[: half.start].max().item()) + 1e-6
     room = _MOST_ROOM * _room(doubled, terms)[half]
+    noise = sampling_noise(Ensemble.of(pool, plain), doubled, rows)[:, half]
+    error = noise.std(0)
+    alone = float(ndtri(confidence))
+    shared = float(ndtri(1 - (1 - confidence) / len(error)))  # with the risk shared among all inequalities
+    if widen:
+        # Members that were found for the stated limits may meet a margin only when mixed with a constant.
+        for errors in (alone, shared + 1):
+            pool = widen(pool, held_out.with_margins(doubled, (errors * error).minimum(room)), rows)
+        by_block = _block_tables(pool.members, None, doubled, rows)
+        terms = doubled.terms(by_block.sum(1))
+        room = _MOST_ROOM * _room(doubled, terms)[half]
+    accepts_some = _accepts_some(doubled, plain @ terms[: len(plain)])
 
     def solve(wanted: Tensor) -> tuple[Tensor, Tensor]:
         for margins in (
@@ -68,13 +81,11 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
         ):
             tightened = held_out.with_margins(doubled, margins)
             weights = best_mixture(tightened, terms)
-            if tightened.violation(weights @ terms) <= allowed:
+            mixed = weights @ terms
+            if tightened.violation(mixed) <= allowed and _accepts_some(doubled, mixed) >= accepts_some:
                 break
         return weights, margins
 
-    noise = sampling_noise(Ensemble.of(pool, plain), doubled, rows)[:, half]
-    error = noise.std(0)
-    alone = float(ndtri(confidence))
     _, margins = solve(alone * error)
     optimism = _optimism(held_out.with_margins(doubled, margins), by_block)[half].clamp(min=0)
     further = _further_errors(doubled, terms, margins, noise, confidence)
@@ -85,7 +96,7 @@ def tighten(pool: Pool, data: FitData, confidence: float) -> Ensemble:
     reached = _coverage(doubled.excess(weights @ terms)[half] + optimism, noise)
     if (margins < wanted).any() and reached < confidence - _NOTICEABLE:
         # Denied margins cannot be tried out, so the advice shares the risk among all inequalities.
-        wanted = wanted.maximum(float(ndtri(1 - (1 - confidence) / len(error))) * error + optimism)
+        wanted = wanted.maximum(shared * error + optimism)
         worst = int((wanted - margins.clamp(min=0)).argmax())
         constraint = compiled.problem.constraints[int(compiled.owner[worst])]
         count = len(rows) if pooled else len(data.validation)
@@ -103,6 +114,11 @@ def _can_pool(pool: Pool, data: FitData) -> bool:
     is_simple = isinstance(pool.members.bank, LinearBank)
     has_room = len(data.rows) >= _ROWS_PER_FEATURE * pool.members.grid.width
     return is_simple and has_room and not data.validation_repeats_rows
+
+
+def _accepts_some(compiled: CompiledProblem, terms: Tensor) -> bool:
+    """Whether every bounded ratio has rows. Accepting nobody meets any margin on equal precision."""
+    return bool((compiled.limits[compiled.stated.stop :](terms) < LEAST_ACCEPTED).all())
 
 
 def _room(compiled: CompiledProblem, terms: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The stochastic model, and the pool of candidates that it is drawn from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,10 @@ class Pool:
     def of(members: Members, terms: Tensor) -> "Pool":
         """Of members that all count as trained."""
         return Pool(members, terms, torch.ones(len(terms), dtype=torch.bool))
+
+
+# Adds to a pool the members that another problem needs, on the training rows and then the held-out ones.
+Widen = Callable[[Pool, CompiledProblem, Rows], Pool]
 
 
 @dataclass(frozen=True)

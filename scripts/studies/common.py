@@ -77,8 +77,8 @@ def fit_boosted(setup: "Setup", strategy: dr.Strategy, confidence: float | None 
 
     data = pipeline.prepare(setup.compiled.problem, setup.compiled.output.width, setup.rows["train"])
     recipe = ScorerRecipe(one_hot_runs(setup.dataset.schema))
-    pool, data, _ = fit_heads(data, recipe, smoothing=True)
-    ensemble = pipeline.weigh(pool, data, confidence)
+    pool, data, _, widen = fit_heads(data, recipe, smoothing=True)
+    ensemble = pipeline.weigh(pool, data, confidence, widen=widen)
     return ensemble, pipeline.derandomize(ensemble, data, {strategy.name: strategy})[strategy.name]
 
 

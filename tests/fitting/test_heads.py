@@ -34,7 +34,7 @@ def rows_of(x, y, group):
 
 def boosted(problem, x, y, group, outputs=1, smoothing=False, label=None):
     data = pipeline.prepare(problem, outputs, rows_of(x, y, group))
-    pool, data, _ = fit_heads(data, ScorerRecipe(label=label), smoothing=smoothing)
+    pool, data, *_ = fit_heads(data, ScorerRecipe(label=label), smoothing=smoothing)
     return pipeline.weigh(pool, data), data
 
 

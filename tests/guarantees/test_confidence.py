@@ -117,3 +117,13 @@ def test_mistakes_are_refused(make):
         tightened(case, pool_on(case, few), few, one_group)
     with pytest.raises(dr.DerandError, match="has none"):
         tightened(free, pool_on(free, few), few, few)
+
+
+@pytest.mark.parametrize("constraint", ["gap(precision()) <= 0.1", "precision() >= 0.9"])
+def test_boosted_members_are_searched_for_the_margins(constraint):
+    x, y, group = (each.numpy() for each in people(23_000))
+    free = dr.Classifier(constraints=[]).fit(x[:3000], y[:3000]).score(x[3000:], y[3000:])
+    with warnings.catch_warnings(action="error", category=dr.DerandWarning):
+        model = dr.Classifier(constraints=constraint, confidence=0.9).fit(x[:3000], y[:3000], group[:3000])
+    assert model.score(x[3000:], y[3000:]) > free - 0.1  # a constant loses 0.3
+    assert dr.certify(model, x[3000:], y[3000:], group[3000:]).verdict == "holds"

@@ -55,7 +55,7 @@ class Candidates:
         rows = self.data.counted_rows or self.data.rows
         compiled = pipeline.prepare(setup.compiled.problem, setup.compiled.output.width, rows).compiled
         found = self.search(replace(self.data, compiled=compiled))
-        return pipeline.weigh(found.pool, found.data, setup.task.confidence), found
+        return pipeline.weigh(found.pool, found.data, setup.task.confidence, widen=found.widen), found
 
     def history(self, found: Found) -> Points:
         if self.snapshots is not None:

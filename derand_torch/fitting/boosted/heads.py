@@ -5,7 +5,7 @@ A head is `[width, probabilities + 1]`: integer weights, and then the offset.
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -95,6 +95,7 @@ def search_heads(scored: Scored, data: FitData, *, smoothing: bool) -> Found:
         pool, multipliers = _pool(compiled, scored, responses)
         return Found(replace(pool, weights=pad(weights, (1, 0))), data, multipliers)
 
+    widen = partial(_widened, compiled, scored)
     # A floor on precision alone asks for a cut of the score, and gets the best one on the user's rows.
     if is_estimated and not (cells.groups == 1 and bounds_ratio(compiled)):
         copies = _copies(compiled, scored)
@@ -105,10 +106,20 @@ def search_heads(scored: Scored, data: FitData, *, smoothing: bool) -> Found:
         plain = count_members(pool.members.subset(torch.tensor([0])), estimate.compiled, estimate.rows)
         margins = estimate.margins(torch.cat([estimate.compiled.terms(plain), responses.terms]))
         if margins.compiled.violation(best_mixture(margins.compiled, margins.terms) @ margins.terms) <= 0:
-            return Found(replace(pool, unseen=copies[1], estimate=margins), data, multipliers)
+            return Found(replace(pool, unseen=copies[1], estimate=margins), data, multipliers, widen)
 
     pool, multipliers = _pool(compiled, scored, _search(compiled, scored, scored.rows, cells.examples))
-    return Found(replace(pool, unseen=scored.out_of_fold() if is_estimated else None), data, multipliers)
+    unseen = scored.out_of_fold() if is_estimated else None
+    return Found(replace(pool, unseen=unseen), data, multipliers, widen)
+
+
+def _widened(
+    compiled: CompiledProblem, scored: Scored, pool: Pool, tightened: CompiledProblem, rows: Rows
+) -> Pool:
+    examples = held_out.stacked(scored.cells.examples, scored.cells.examples)
+    found = _search(tightened, scored, rows, examples).parameters
+    wider = _counted(compiled, scored, torch.cat([heads_of(pool.members), found]))
+    return replace(wider, unseen=pool.unseen)
 
 
 def _copies(compiled: CompiledProblem, scored: Scored) -> list[Rows]:
@@ -142,11 +153,13 @@ def _search(
 
 def _pool(compiled: CompiledProblem, scored: Scored, responses: Responses) -> tuple[Pool, Tensor]:
     """The plain head and the `responses`, as counted on the training rows; and each one's multipliers."""
-    scorer = scored.model.scorer
-    heads = torch.cat([_plain_head(compiled, scorer)[None], responses.parameters])
-    members = _members(compiled, scorer, heads, scored.cells.x)
-    terms = compiled.terms(count_members(members, compiled, scored.rows))
-    return Pool.of(members, terms), pad(responses.multipliers, (0, 0, 1, 0))
+    heads = torch.cat([_plain_head(compiled, scored.model.scorer)[None], responses.parameters])
+    return _counted(compiled, scored, heads), pad(responses.multipliers, (0, 0, 1, 0))
+
+
+def _counted(compiled: CompiledProblem, scored: Scored, heads: Tensor) -> Pool:
+    members = _members(compiled, scored.model.scorer, heads, scored.cells.x)
+    return Pool.of(members, compiled.terms(count_members(members, compiled, scored.rows)))
 
 
 class _Responder:
