@@ -24,7 +24,9 @@ def unmet(compiled: CompiledProblem, figures: Figures) -> list[str]:
 def _as_weighed(ensemble: Ensemble) -> Figures | None:
     """The figures of an ensemble that was weighed on other rows than the training rows alone."""
     margins = ensemble.margins
-    return margins and margins.compiled.figures(ensemble.expected(margins.terms[ensemble.chosen]))
+    if margins is None:
+        return None
+    return margins.compiled.figures(ensemble.expected(margins.terms[ensemble.chosen]))
 
 
 def review(ensemble: Ensemble, compiled: CompiledProblem, labels: Labels, rows_name: str) -> list[str]:

@@ -135,7 +135,7 @@ def _ranks(codes: np.ndarray, levels: int, y: np.ndarray, weight: np.ndarray | N
     kind[apart] = np.arange(len(apart))
 
     weight = np.ones(len(y)) if weight is None else weight / weight.mean()
-    place, value = (0, y) if y.dtype.kind == "f" else (y, 1)
+    place, value = (np.zeros(len(y), int), y) if y.dtype.kind == "f" else (y, 1)
     sums = np.zeros((len(apart) + 1, np.max(place) + 1))
     np.add.at(sums, (kind[codes], place), weight * value)
     sizes = np.bincount(kind[codes], weight, len(sums))[:, None]

@@ -46,7 +46,7 @@ def smoothed(
     labels = rows.labels.map(Tensor.cpu)
     sizes = cell_sizes(compiled, labels)
     given_up = torch.where(sizes < below, TRUSTED_ROWS / (sizes + TRUSTED_ROWS), 0.0)
-    counts = (given_up * min(_STAND_INS, _ALL_STAND_INS / given_up.sum())).ceil()
+    counts = (given_up * (_ALL_STAND_INS / given_up.sum()).clamp(max=_STAND_INS)).ceil()
     weight = row_weights(labels)
     (cell,) = compiled.cells(labels).T
     by_label = probabilities.cpu().unflatten(1, (compiled.output.classes, -1))
