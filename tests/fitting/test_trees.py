@@ -56,8 +56,14 @@ def test_a_tree_given_a_code_decides_as_it_does_for_rows_with_that_code():
         assert walk(given(tree, 3, 2), row) == walk(tree, [*row, 2])
 
 
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_our_booster_has_scikit_learns_scores_also_on_unseen_and_rare_categories(classes):
+def test_our_booster_has_scikit_learns_scores_also_on_unseen_and_rare_categories(
+    classes, is_large, monkeypatch
+):
+    if is_large:
+        monkeypatch.setattr(boosting, "_ROWS_TO_REORDER", 500)
+        monkeypatch.setattr(boosting, "_LEVEL_ROWS_TO_REORDER", 50)
     random = np.random.default_rng(0)
     x = rows(random, 1500)
     y = (x[:, 0] + 2 * x[:, 3] - x[:, 5] + torch.randn(1500)).round().long().numpy() % classes
@@ -66,6 +72,7 @@ def test_our_booster_has_scikit_learns_scores_also_on_unseen_and_rare_categories
     seen = (codes > 1) | ((codes == 1) & (np.arange(1500) < 30))
     ranks = boosting.Ranks(table[seen], y[seen])
     model = boosting._fit(ranks.of(table, seen), y[seen], 10)
+    assert (model.is_categorical_ is not None) == is_large
     forest = compile_forest(histogram_trees(model, ranks.translate), COLUMNS)
     expected = model.decision_function(ranks.of(table, np.arange(1500)).values)
     assert forest(x).squeeze(1).numpy() == pytest.approx(expected, abs=1e-5)

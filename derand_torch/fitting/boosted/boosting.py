@@ -26,6 +26,8 @@ _PATIENCE = 5
 _PENALTY = 2.0  # on a leaf's squared value
 _LEAF_ROWS = 20
 _LEVEL_ROWS = 10  # a category's rarer levels are not told apart
+_ROWS_TO_REORDER = 10_000  # with fewer, a node holds too few rows to put levels in an order of its own
+_LEVEL_ROWS_TO_REORDER = 500  # likewise, of a category's mean level
 _FEWEST_TO_HOLD_OUT = 50
 _ROUNDS_UNWATCHED = 8  # where no row is held out
 
@@ -60,7 +62,8 @@ class Table:
 class Ranks:
     """Puts each category's levels in one order, so that trees split it as they do a number.
 
-    An order that is chosen again at every node, as scikit-learn's is, is slower and fits more noise.
+    An order that is chosen again at every node, as scikit-learn's is, fits more noise. But it can follow
+    a level's effect as that changes with other columns, so with enough rows it is the better one.
     """
 
     def __init__(self, table: Table, y: np.ndarray, ordered: Collection[int] = ()) -> None:
@@ -80,7 +83,11 @@ class Ranks:
         return ranked
 
     def translate(self, test: RawTest) -> tuple[int, float | np.ndarray]:
-        assert test.threshold is not None
+        if test.threshold is None:
+            assert test.left is not None and test.right is not None
+            ranks = self._by_column[test.column]
+            is_left = ~np.isin(ranks, test.right) if test.missing_goes_left else np.isin(ranks, test.left)
+            return test.column, np.flatnonzero(is_left)
         if test.column not in self._by_column:
             return test.column, test.threshold
         return test.column, np.flatnonzero(self._by_column[test.column] <= test.threshold)
@@ -158,6 +165,16 @@ def _leaves(rows: int, worth: float) -> int:
     return min(2 * LEAVES, max(fewest, round((1.5 * rows * worth**2) ** 0.25)))
 
 
+def _reordered(table: Table) -> list[int]:
+    """The categories with enough rows for each node to order their levels anew. Two levels need none."""
+    rows = len(table.values) * table.worth**2
+    if rows < _ROWS_TO_REORDER:
+        return []
+    categories = range(len(table.columns.numbers), len(table.columns))
+    most_levels = rows / _LEVEL_ROWS_TO_REORDER
+    return [column for column in categories if 2 < len(np.unique(table.values[:, column])) <= most_levels]
+
+
 def _fit(
     table: Table,
     y: np.ndarray,
@@ -173,7 +190,7 @@ def _fit(
         max_leaf_nodes=_leaves(len(y), table.worth),
         min_samples_leaf=min(round(_LEAF_ROWS / table.worth), max(1, len(y) // 10)),
         l2_regularization=_PENALTY / table.worth,
-        categorical_features=None,
+        categorical_features=_reordered(table) or None,
         early_stopping=held_out is not None,
         n_iter_no_change=_PATIENCE,
         random_state=0,  # it only draws the rows that a large table's bins are found on
