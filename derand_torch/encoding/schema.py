@@ -49,6 +49,10 @@ class Schema:
     missing: list[str] = field(default_factory=list)  # further words that mean missing
     group_probabilities: list[str] = field(default_factory=list)  # columns, which also name the groups
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks the later fields."""
+        vars(self).update(vars(Schema(**state)))
+
     @property
     def format_version(self) -> int:
         """The oldest saved format that can hold this schema."""

@@ -120,6 +120,7 @@ def test_every_tag_encoding_and_field_has_an_example():
     examples = stored("**/model.json")
     built = SavedModule.by_tag | ENCODINGS
     del built["Text"]  # it needs a download
+    built.pop("elsewhere", None)  # only a pickle holds it
     assert built.keys() - {kind for kind, _ in examples} == set()
 
     fields = {

@@ -117,7 +117,7 @@ def test_a_convex_objective_is_minimised_over_mixtures():
 def test_cuts_count_the_rows_above_each_edge():
     random = torch.Generator().manual_seed(0)
     scores, cell = torch.randn(300, generator=random).round(decimals=1), torch.arange(300) % 3
-    cuts = Cuts(scores, cell, 3, None)
+    cuts = Cuts(scores, cell[:, None], 3, None)
     assert not torch.isin(cuts.edges, scores.double()).any()
     for edge, accepted in zip(cuts.edges, cuts.accepted, strict=True):
         assert accepted.tolist() == [int((scores[cell == c] > edge).sum()) for c in range(3)]

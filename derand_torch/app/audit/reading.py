@@ -152,11 +152,9 @@ def _problem_of(model: Model, asked: Asked) -> Problem:
     head = 0 if output.kind == "binary" and output.width > 1 else None
     plain = Problem(objective=squared_error() if output.kind == "regression" else error(head=head))
     trained = model.problem or plain
-    problem = asked.problem(trained)
-    for constraint in problem.constraints:
-        if any(rate.definition.regression != is_regression(trained) for rate in constraint.excess.leaves()):
-            raise DerandError(
-                f"{constraint} does not fit this model, which is {output.kind}. Use squared_error() and "
-                "share() for a regression, and the other rates for classes."
-            )
-    return problem
+    if asked.constraints and is_regression(asked.problem()) != is_regression(trained):
+        raise DerandError(
+            f"--constraint does not fit this model, which is {output.kind}. Use squared_error() and "
+            "share() for a regression, and the other rates for classes."
+        )
+    return asked.problem(trained)
