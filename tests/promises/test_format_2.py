@@ -131,7 +131,7 @@ def test_every_tag_encoding_and_field_has_an_example():
     }
     assert fields - examples == set()
 
-    schemas = [document(FOLDER / "models" / name)["content"]["schema"] for name in TABLE_MODELS]
+    schemas = [document(each)["content"]["schema"] or {} for each in PROMISES.glob("format-*/models/*")]
     assert {field.name for field in dataclasses.fields(Schema)} == set().union(*schemas)
 
 

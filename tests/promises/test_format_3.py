@@ -42,3 +42,14 @@ def test_a_column_of_yes_and_no_is_still_text_to_an_export(tmp_path):
     model = dr.load(FOLDER / "models" / "yes_and_no")
     assert model.predict(pd.DataFrame({"owner": ["yes", "no"]})).tolist() == [True, False]
     assert "'owner': string" in dr.export_onnx(model, tmp_path / "model.onnx", raw=True)
+
+
+def test_bands_and_group_probabilities_are_read_as_they_were():
+    model = dr.load(FOLDER / "models" / "estimated_groups")
+    rows = pd.read_csv(FOLDER / "marks.csv")
+    assert model.predict(rows).tolist() == rows["decision"].tolist()
+    found = dr.certify(model, rows)
+    assert found.verdict == "estimated"
+    assert found.objective.value == pytest.approx(
+        ((rows["mark"] >= 70) != (rows["decision"] == "70 or more")).mean()
+    )

@@ -13,6 +13,9 @@ import derand_torch as dr
 STORED = Path(__file__).with_name("release-pickles")
 ROWS = pd.read_csv(STORED / "decisions.csv")
 X = ROWS[["income", "job"]]
+# They also hold other libraries' objects, which older versions of those cannot read.
+pytest.importorskip("numpy", "2")
+pytest.importorskip("sklearn", "1.9")
 
 
 def stored(name):
