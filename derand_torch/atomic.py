@@ -42,18 +42,22 @@ def scratch_in(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     for name in {match[1] for each in parent.glob(".partial-*") if (match := _SCRATCH.fullmatch(each.name))}:
         if {each.name for each in (parent / name).glob("*")} <= {"new", "old"}:
-            with suppress(OSError), _owning(parent / name):  # its owner may be alive, or another user
+            with (
+                suppress(OSError),
+                _owning(parent / name, wait=False),
+            ):  # its owner may be alive, or another user
                 pass
-    with _owning(parent / f".partial-{secrets.token_hex(4)}") as scratch:
+    # Another writer may be trying the new lock just now, to see whether it is abandoned.
+    with _owning(parent / f".partial-{secrets.token_hex(4)}", wait=True) as scratch:
         (scratch / "new").mkdir(parents=True)
         yield scratch / "new"
 
 
 @contextmanager
-def _owning(scratch: Path) -> Iterator[Path]:
+def _owning(scratch: Path, wait: bool) -> Iterator[Path]:
     """The system drops a dead process's locks, which tells an abandoned folder from one in use."""
     lock = FileLock(f"{scratch}.lock")
-    lock.acquire(blocking=False)
+    lock.acquire(blocking=wait)
     try:
         yield scratch
     finally:

@@ -34,6 +34,8 @@ from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.rates.labels import Labels
 
 _FOLDS = 5
+# As scikit-learn, CatBoost, and LightGBM before 4.5 hold them.
+_NAMES_OF_COLUMNS = ("feature_names_in_", "feature_names_", "feature_name_")
 
 
 @dataclass(frozen=True)
@@ -188,10 +190,8 @@ def is_one_column(X: Any) -> bool:
 
 def _fitted_names(estimator: Any) -> list[str]:
     first = _first_step(estimator)
-    names = getattr(
-        first, "feature_names_in_", getattr(first, "feature_names_", None)
-    )  # the last is CatBoost's
-    return [] if names is None else list(map(str, names))
+    found = (getattr(first, attribute, None) for attribute in _NAMES_OF_COLUMNS)
+    return next((list(map(str, names)) for names in found if names is not None), [])
 
 
 def _are_places(names: list[str]) -> bool:

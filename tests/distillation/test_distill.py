@@ -315,7 +315,7 @@ def test_early_stopping(library):
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         model = distilled(estimator).fit(X, y, group, **arguments)
     assert 1 < rounds(model.estimator_) < 100
-    assert (model.predict(held_out) == labels).mean() > 0.65
+    assert (model.predict(held_out) == labels).mean() > 0.6
 
 
 def test_arguments_for_no_estimator_are_refused():

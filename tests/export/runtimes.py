@@ -3,6 +3,7 @@
 import io
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +13,9 @@ ORDER = "row number"
 
 
 def days(dates):
-    return (dates - pd.Timestamp("1970-01-01", tz=dates.dt.tz)) / pd.Timedelta(days=1)
+    return pd.Series(
+        (dates.to_numpy("M8[ms]") - np.datetime64(0, "ms")) / np.timedelta64(1, "D"), dates.index
+    )
 
 
 def for_lightgbm(frame):

@@ -84,7 +84,8 @@ def publish_as_new(files: Path, name: str) -> Path:
 
 
 def mark_finished(out: Path) -> None:
-    (out / _UNFINISHED).unlink(missing_ok=True)
+    with _lock(out):  # another run may be moving that file
+        (out / _UNFINISHED).unlink(missing_ok=True)
 
 
 def _lock(out: Path) -> FileLock:
