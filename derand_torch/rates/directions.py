@@ -1,4 +1,6 @@
-"""Which way a formula is better, and which way it can be pushed."""
+"""Which way a formula is better, and which way and how far it can be pushed."""
+
+import math
 
 from derand_torch.errors import DerandError
 from derand_torch.rates.class_means import ClassMean
@@ -47,3 +49,25 @@ def check_lowered(rate: Rate, weight: float = 1.0) -> None:
         raise DerandError(f"{rate} can be {_DOWN if side > 0 else _UP}.")
     for option in rate.options if isinstance(rate, Extreme) else ():
         check_lowered(option, weight)
+
+
+def span(rate: Rate) -> tuple[float, float]:
+    """Two numbers between which `rate` lies for every model."""
+    match rate:
+        case Basic() if rate.definition.name != "squared_error":
+            return 0.0, rate.largest
+        case Abs():
+            return 0.0, max(map(abs, span(rate.inner)))
+        case Gap():
+            low, high = span(rate.rate)
+            return rate.factor * low - high, rate.factor * high - low
+        case Worst():
+            return span(rate.rate)
+        case Extreme():
+            lows, highs = zip(*map(span, rate.options), strict=True)
+            pick = max if rate.is_largest else min
+            return pick(lows), pick(highs)
+        case Sum():
+            ends = [sorted(weight * end for end in span(term)) for weight, term in rate.terms]
+            return rate.constant + sum(low for low, _ in ends), rate.constant + sum(high for _, high in ends)
+    return 0.0, math.inf

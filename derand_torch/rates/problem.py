@@ -16,7 +16,7 @@ from derand_torch.kernels.output import Output
 from derand_torch.rates import surrogates
 from derand_torch.rates.basic import error, squared_error
 from derand_torch.rates.class_means import ClassMean
-from derand_torch.rates.directions import better, check_lowered
+from derand_torch.rates.directions import better, check_lowered, span
 from derand_torch.rates.expressions import Basic, Constraint, OverGroups, Rate, parts_of
 from derand_torch.rates.labels import Labels, score_matrix
 from derand_torch.rates.parser import parse_constraints, parse_objective
@@ -75,6 +75,7 @@ class Problem:
             raise DerandError(f"blank_is_group is true or false, not {blank_is_group!r}.")
         self.blank_is_group = blank_is_group
         _check_supported(self)
+        _warn_of_percentages(self.constraints)
 
     def __call__(
         self,
@@ -239,3 +240,12 @@ def _check_supported(problem: Problem) -> None:
         check_lowered(constraint.excess)
     if is_regression(problem) and (others := [r for r in rates_of(problem) if not r.definition.regression]):
         raise DerandError(f"Regression takes only squared_error() and share(), and not {others[0]}.")
+
+
+def _warn_of_percentages(constraints: Sequence[Constraint]) -> None:
+    for constraint in constraints:
+        least, most = span(constraint.excess)
+        if least > 0 or most < 0:
+            who = "No" if least > 0 else "Every"
+            message = f"{who} model meets {constraint}. Rates are shares from 0 to 1: for 5%, write 0.05."
+            warnings.warn(message, DerandWarning, stacklevel=3)

@@ -92,3 +92,37 @@ def test_refusal(message):
 
 def test_the_most_groups_allowed_are_compared_pair_by_pair():
     assert len(compiled(dr.equal_opportunity(), **many(256)).limits) == 256 * 255
+
+
+@pytest.mark.parametrize(
+    "text, who",
+    [
+        ("precision() >= 90", "No"),
+        ("worst(tpr()) >= 80", "No"),
+        ("min(tpr(), tnr()) >= 1.5", "No"),
+        ("equal_opportunity(2)", "Every"),
+        ("abs(tpr(group=0) - tpr()) <= 5", "Every"),
+        ("cost(fn=5) <= 20", "Every"),
+    ],
+)
+def test_a_limit_out_of_range_is_flagged_when_it_is_stated(text, who):
+    with pytest.warns(dr.DerandWarning, match=f"^{who} model meets .* write 0.05"):
+        dr.Problem(text)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tpr() >= 1",
+        "equalized_odds(0)",
+        "equalized_odds(1)",
+        "four_fifths()",
+        "cost(fn=5) <= 2",
+        "gap(tpr() - fpr()) <= 1.5",
+        "tpr() + tnr() >= 1.5",
+        "squared_error() <= 40",
+    ],
+)
+def test_a_limit_in_range_is_not(text):
+    assert dr.Problem(text).constraints

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import product
 
@@ -117,16 +117,17 @@ def _at_other_slacks(
     if setup.task.confidence is not None or not setup.is_network:
         slacks = slacks[::2]  # each takes a search or a bootstrap
     found = {}
-    for slack in counted("Trying other slacks", slacks):
-        other = setup.at_slack(slack)
-        found[slack] = other.compiled, own if slack == setup.task.slack else _quietly(candidates, other)
+    with _quietly():
+        for slack in counted("Trying other slacks", slacks):
+            other = setup.at_slack(slack)
+            ensemble = own if slack == setup.task.slack else candidates.weighed_for(other)[0]
+            found[slack] = other.compiled, ensemble
     return found
 
 
-def _quietly(candidates: Candidates, setup: Setup) -> Ensemble:
-    """An ensemble that the run only compares with its own."""
-    with warnings.catch_warnings(action="ignore", category=DerandWarning):
-        return candidates.weighed_for(setup)[0]
+def _quietly() -> AbstractContextManager[None]:
+    """For ensembles that the run only compares with its own."""
+    return warnings.catch_warnings(action="ignore", category=DerandWarning)
 
 
 def _grid(setup: Setup) -> list[dict[str, float]]:
@@ -143,7 +144,9 @@ def _best_of(trainings: list[Candidates], setup: Setup) -> int:
     if len(trainings) == 1:
         return 0
     setup = replace(setup, task=replace(setup.task, confidence=None))
-    return best_ensemble([_quietly(each, setup) for each in trainings], setup.compiled, setup.rows["val"])
+    with _quietly():
+        ensembles = [each.weighed_for(setup)[0] for each in trainings]
+    return best_ensemble(ensembles, setup.compiled, setup.rows["val"])
 
 
 def _unconstrained(setup: Setup, reference: Pool | None, ensemble: Ensemble) -> Deterministic:
