@@ -36,6 +36,12 @@ from derand_torch.training.passes import (
 from derand_torch.training.recording import Recorder, find_problem
 from derand_torch.training.schedule import Schedule, default_schedule
 
+_NOT_DESCENDED = (
+    "The loss that the problem gave was never descended, so the network did not learn the constraints, and "
+    "only its thresholds and mixture meet them. Return that loss from training_step. To descend your own "
+    "beside the constraints, return self.problem(scores, y, group, loss=your_loss)."
+)
+
 
 class Lagrangian(L.Callback):
     """Moves the multipliers of the module's `Problem`, takes snapshots, and shrinks them to an ensemble.
@@ -148,6 +154,8 @@ class Lagrangian(L.Callback):
         descent = self._descent
         assert descent is not None
         intercept(descent.problem, None)
+        if descent.is_descended is False:
+            warnings.warn(_NOT_DESCENDED, DerandWarning, stacklevel=2)
         averaged = averaged_module(trainer)  # it may have moved since this step's snapshot
         if averaged is not None or not self.history or self.history[-1]["step"] != self._step:
             _log(trainer, descent.snapshot(self._step, averaged))

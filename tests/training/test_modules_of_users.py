@@ -285,6 +285,16 @@ def test_dropout_batch_norm_and_changes_in_place_get_no_such_warning():
     assert train(Scorer(net), max_epochs=1)[1].fit([net], [1], X.clone())
 
 
+def test_a_step_that_returns_another_loss_is_told_so():
+    def step(self, batch):
+        self.problem(scores := self(batch[0]), *batch[1:])
+        return (scores[:, 0] - batch[1]).square().mean()
+
+    with pytest.warns(dr.DerandWarning, match="never descended"):
+        train(Scorer(step=step), max_epochs=1)
+
+
+@pytest.mark.filterwarnings("error:.*never descended")
 def test_a_problem_made_in_setup_and_a_warm_up_on_another_loss():
     class Late(Scorer):
         def setup(self, stage):

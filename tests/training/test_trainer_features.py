@@ -47,6 +47,8 @@ from training.users import (
 import derand_torch as dr
 from derand_torch.training.refusals import check_trainer
 
+pytestmark = pytest.mark.filterwarnings("error:.*never descended")
+
 ROWS = TensorDataset(X, Y, GROUP)
 FAVOURED = 1.0 + 4 * (Y == GROUP)
 

@@ -58,6 +58,7 @@ class Descent:
         self.solver = SOLVERS[name](self.compiled, data.rows.labels, step_size)
         self.solver.is_held_out = data.validation_repeats_rows
         self.candidates = Candidates(network, self.solver, data.rows, all_rows, max_snapshots)
+        self.is_descended: bool | None = None  # None until a loss has been asked for
         self._importance: Tensor | None = None  # of a row in each cell: its share of `data` over that served
 
     @property
@@ -92,14 +93,11 @@ class Descent:
         """None without gradients: a validation loss should not move with the multipliers."""
         if not torch.is_grad_enabled():
             return None
-        if self._importance is None:
-            return self.solver.loss(scores, labels, own_loss)
-        importance = self._importance[self.compiled.cells(labels)].prod(1)
-        weight = importance if labels.weight is None else importance * labels.weight
-        # The solver scales a batch's weights to a mean of one, which in small batches would undo these.
-        size = surrogates.weighted(importance[:, None], labels).mean().float().clamp(min=1e-30)
-        own_loss = None if own_loss is None else own_loss / size
-        return size * self.solver.loss(scores, replace(labels, weight=weight), own_loss)
+        loss = self._corrected_loss(scores, labels, own_loss)
+        if loss.requires_grad and not self.is_descended:
+            self.is_descended = False
+            loss.register_hook(self._note_descent)
+        return loss
 
     def snapshot(self, step: int, averaged: nn.Module | None = None) -> dict[str, float]:
         """Take the network as it is now, move the multipliers, and return the new point of the history."""
@@ -147,3 +145,16 @@ class Descent:
         self.candidates.restore(Snapshots(**state["snapshots"]))
         self.candidates.network.masks = state.get("masks", {}) | self.candidates.network.masks
         self.history = list(state["history"])
+
+    def _corrected_loss(self, scores: Tensor, labels: Labels, own_loss: Tensor | None) -> Tensor:
+        if self._importance is None:
+            return self.solver.loss(scores, labels, own_loss)
+        importance = self._importance[self.compiled.cells(labels)].prod(1)
+        weight = importance if labels.weight is None else importance * labels.weight
+        # The solver scales a batch's weights to a mean of one, which in small batches would undo these.
+        size = surrogates.weighted(importance[:, None], labels).mean().float().clamp(min=1e-30)
+        own_loss = None if own_loss is None else own_loss / size
+        return size * self.solver.loss(scores, replace(labels, weight=weight), own_loss)
+
+    def _note_descent(self, gradient: Tensor) -> None:
+        self.is_descended = True
