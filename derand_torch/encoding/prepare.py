@@ -1,10 +1,11 @@
-"""From a source to encoded train, validation and test splits, in at most two passes over the table."""
+"""From a source to encoded train, validation and test splits, in at most three passes over the table."""
 
 import hashlib
 import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -39,6 +40,7 @@ from derand_torch.encoding.summary import (
 )
 from derand_torch.encoding.target import Target, banded_target, fit_target, unlabelled
 from derand_torch.errors import DerandError, nearest
+from derand_torch.kernels.hashing import fingerprint
 from derand_torch.rates.problem import Problem
 from derand_torch.solvers.rows import Rows
 from derand_torch.tables.header import is_numbered
@@ -61,6 +63,7 @@ class Dataset:
     digest: str
     protected: str | None
     skipped_rows: int  # for lack of a label
+    skipped_fingerprints: list[Tensor]  # by which an audit knows the table once their labels have come
     score: str | None = None  # the feature that holds the user's own score
 
 
@@ -185,6 +188,7 @@ def prepare(
         digest.hexdigest()[:32],
         protected,
         sum(skipped),
+        _skipped_fingerprints(schema, source, roles) if sum(skipped) else [],
         roles.score,
     )
 
@@ -206,6 +210,18 @@ def _usable(
         yield chunk
     if not kept:
         raise DerandError(f"No row has a label in {roles.target!r}. Check dataset.target.")
+
+
+def _skipped_fingerprints(schema: Schema, source: Source, roles: Roles) -> list[Tensor]:
+    step = max(1, BLOCK_CELLS // len(schema.feature_names))
+    found = []
+    with suppress(DerandError):  # rows that are left out need not be readable
+        for chunk in _usable(source.chunks(), replace(source, skip_unlabelled=False), roles, []):
+            rows = chunk[unlabelled(label_column(chunk, roles.target, roles.derived))]
+            for start in range(0, len(rows), step):
+                x, _ = schema.feature_matrix(rows.iloc[start : start + step])
+                found.append(fingerprint([torch.from_numpy(x)]))
+    return [torch.cat(found)] if found else []
 
 
 def _survey(

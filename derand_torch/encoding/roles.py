@@ -84,13 +84,16 @@ def assign_roles(
         )
     label_columns = list(dict.fromkeys(map(raw, used)))
     single = {role: next(iter(found[role]), None) for role in ("key", "split", "weight", "score")}
+    earlier = {fold_name(name): type for name, type in source.earlier_types.items()}
+    types = {name: earlier[fold_name(name)] for name in header if fold_name(name) in earlier}
+    types |= zip(find_columns(source.types, known), source.types.values(), strict=True)
     return Roles(
         found["target"][0],
         found["group"],
         found["probability"],
         slices,
         **single,
-        types=dict(zip(find_columns(source.types, known), source.types.values(), strict=True)),
+        types=types,
         derived=derived,
         taken=taken,
         label_columns=label_columns,

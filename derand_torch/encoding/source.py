@@ -34,6 +34,7 @@ class Source:
     derived: dict[str, Derived] = field(default_factory=dict)
     headerless: Sequence[str] = ()
     types: dict[str, str] = field(default_factory=dict)  # the user's word on columns, in place of the guess
+    earlier_types: dict[str, str] = field(default_factory=dict)  # a previous model's, where `types` is silent
     missing: list[str] = field(default_factory=list)  # further words that mean missing
     skip_unlabelled: bool = False
     group_probabilities: list[str] = field(default_factory=list)  # columns, in place of `groups`

@@ -16,7 +16,7 @@ from derand_torch.estimators.deciding import Decided, are_raw, decide
 from derand_torch.guarantees import certificate
 from derand_torch.guarantees.caveats import Training
 from derand_torch.guarantees.measured import Measured, uses_labels
-from derand_torch.guarantees.provenance import digest_of, reused_rows
+from derand_torch.guarantees.provenance import digest_of
 from derand_torch.guarantees.statement import Statement
 from derand_torch.kernels.deterministic import Deterministic
 from derand_torch.rates.compiled import CompiledProblem
@@ -126,9 +126,7 @@ class Audit:
 
     def statement(self, confidence: float, rows_name: str, data: certificate.Data | None = None) -> Statement:
         """Of all the rows. Whatever it does not cover is also a warning."""
-        decided = self.decided
-        reused = 0 if decided.fingerprints is None else reused_rows(decided.origin, decided.fingerprints)
-        whole = replace(self, training=replace(self.training, reused_rows=reused))
+        whole = replace(self, training=replace(self.training, reused_rows=self.decided.reused_rows))
         found = whole.of_part(slice(None), confidence, rows_name).certificate
         for caveat in found.caveats:
             warnings.warn(caveat.text, DerandWarning, stacklevel=3)

@@ -29,7 +29,7 @@ from derand_torch.encoding.group_probabilities import no_confidence
 from derand_torch.encoding.inheritance import completed, widened
 from derand_torch.encoding.intake import columns_in, require_same_order
 from derand_torch.encoding.labelling import for_training, positive_last, require_labels
-from derand_torch.encoding.schema import Schema, one_hot_runs
+from derand_torch.encoding.schema import Schema, one_hot_runs, with_missing
 from derand_torch.encoding.target import MAX_CLASSES
 from derand_torch.errors import DerandError, DerandWarning, nearest
 from derand_torch.estimators import distilling, pickling, retraining
@@ -167,6 +167,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             problem, y, classes, groups, sample_weight, group_probabilities
         )
         _warn_if_read(schema, problem, frame)
+        if previous and previous.schema.missing:
+            schema.missing = previous.schema.missing
+            X = frame = with_missing(frame, frame.columns, schema.missing)
         earlier = previous.features_for(schema.target, frame) if previous else []
         distilling.check(
             Distill() if previous else strategy, self.estimator, self.monotone, frame, len(classes)
@@ -221,6 +224,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def contributions(self, X: Any) -> pd.DataFrame:
         """With `Distill`: each column's part in each row's margin, and the baseline. They add up to it."""
         return self._fitted_model().contributions(self._checked(X))
+
+    def set_params(self, **params: Any) -> Self:
+        """`previous` may be this very Classifier, which then stands for the model that it holds now."""
+        if params.get("previous") is self:
+            params["previous"] = retraining.model_in(self)
+        return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
         """Cloning would unfit a `previous` Classifier."""

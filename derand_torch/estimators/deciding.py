@@ -14,6 +14,7 @@ from derand_torch.encoding.features import Scalar
 from derand_torch.encoding.schema import Schema
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning
+from derand_torch.guarantees.provenance import reused_rows
 from derand_torch.kernels.hashing import fingerprint
 from derand_torch.kernels.inputs import Inputs, as_matrix
 from derand_torch.kernels.output import Output
@@ -40,6 +41,11 @@ class Decided:
     origin: Mapping[str, Any] = field(default_factory=dict)
     name: str = "model"
     checksum: str | None = None
+
+    @property
+    def reused_rows(self) -> int:
+        """How many of these rows are known to have trained the model."""
+        return 0 if self.fingerprints is None else reused_rows(self.origin, self.fingerprints)
 
     @staticmethod
     def of_predictions(predicted: np.ndarray, classes: Sequence[Any] | None, problem: Problem) -> "Decided":

@@ -77,8 +77,10 @@ def _require_expressible(raw: RawModel) -> None:
     for place, column in enumerate(raw.columns):
         if isinstance(column, Categories) and raw.tells_apart(place, column.missing, UNSEEN):
             raise DerandError(
-                f"The model tells a missing value in column {column.name!r} from an unseen one, as after "
-                f"an imputer or a one-hot encoder, and LightGBM reads both as NaN. {_OTHER_FORMATS}"
+                f"The model tells a missing value in column {column.name!r} from an unseen one, and LightGBM "
+                "reads both as NaN. An imputer or a one-hot encoder does that, and so does dr.Classifier "
+                "for an estimator that cannot take X as it is. Fit the estimator on numbers and pandas "
+                f"categories alone, with dates as numbers. {_OTHER_FORMATS}"
             )
 
 

@@ -179,7 +179,8 @@ def column_of(features: list[Any], thresholds: Sequence[Collection[float]], word
         return Numbers.of(features, thresholds, words)
     raise DerandError(
         f"Column {name!r} is read as {' and as '.join(sorted(types))}, by this model and its previous one, "
-        "and an export takes one type. Retrain with the column in its earlier type."
+        "and an export takes one type. Retrain from the last model that read it in one type, and keep that "
+        "type; or train without a previous model."
     )
 
 

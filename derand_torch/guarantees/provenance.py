@@ -25,17 +25,20 @@ def training_record(rows: Rows, members: Members) -> dict[str, Any]:
 
 
 def training_marks(fingerprints: Sequence[Tensor]) -> dict[str, Any]:
-    """Of the training rows, and of those together with each further split."""
+    """Of the training rows, and of those together with each further part of their table."""
     joined = torch.cat(list(fingerprints))
     ends = accumulate(map(len, fingerprints))
     return {"trained_on": [{"rows": end, "digest": _in_any_order(joined[:end])} for end in ends]}
 
 
 def reused_rows(origin: Mapping[str, Any], fingerprints: Tensor) -> int:
-    """How many rows trained the model, if these rows are, or begin with, a table that training read."""
+    """How many rows trained the model, if these rows begin or end with a table that training read."""
     marks = origin.get("trained_on", [])
-    is_found = any(_in_any_order(fingerprints[: mark["rows"]]) == mark["digest"] for mark in marks)
-    return marks[0]["rows"] if is_found else 0
+    for mark in marks:
+        ends = fingerprints[: mark["rows"]], fingerprints[-mark["rows"] :]
+        if mark["digest"] in map(_in_any_order, ends):
+            return marks[0]["rows"]
+    return 0
 
 
 def _in_any_order(prints: Tensor) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from derand_torch.distillation.one_cut import Cut, Scorer, Trees, Weights
 from derand_torch.encoding.features import Buckets, Feature, Levels, OneHot, Ranks, Scalar
 from derand_torch.encoding.schema import Schema
+from derand_torch.encoding.source import Source
 from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.fitting.boosted.trees import Node, Split, goes_left, splits_of
@@ -25,6 +26,7 @@ from derand_torch.retraining.recoding import Move, Moves, Recoding, moved_column
 from derand_torch.tables.text import fold, fold_name
 
 _COMMONEST = 20  # values of a category, of which the previous model should know some
+_KEPT_TYPES = ("category", "number", "date")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,19 @@ class Previous:
         if not schema.features:
             raise _refusal("reads no column")
         return Previous(module, schema)
+
+    def read_alike(self, source: Source) -> Source:
+        """The table with the previous model's types and words for missing, since flips are counted on it."""
+        if added := [word for word in source.missing if fold(word) not in map(fold, self.schema.missing)]:
+            message = (
+                f"The previous model does not read {added[0]!r} as missing, and this one does. Decisions may "
+                "change in the rows that hold it, and those flips are not counted. `derand audit --against` "
+                "counts them."
+            )
+            warnings.warn(message, DerandWarning, stacklevel=2)
+        # A boolean may have become a count, which is read as exactly.
+        types = {name: type for name, type in self.schema.input_types.items() if type in _KEPT_TYPES}
+        return replace(source, earlier_types=types, missing=[*self.schema.missing, *added])
 
     def features_for(self, target: Target, table: pd.DataFrame) -> list[Feature]:
         """What the encoding of a `table` of feature columns with this `target` must keep."""

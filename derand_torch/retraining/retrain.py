@@ -45,6 +45,7 @@ class Retrain(Strategy):
         self.max_flips = float(max_flips)
         self.schema = schema
         _warn_of_lost_order(previous.module.origin, self.distill.record())
+        _warn_of_two_types(schema)
 
     def fit(self, ensemble: Ensemble, data: FitData) -> Cut:
         task, fresh = self.distill.choose(ensemble, data)
@@ -106,6 +107,20 @@ def _warn_of_lost_order(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
             "those columns in model.monotone with +strategy=distill (in Python, monotone= and dr.Distill())."
         )
         warnings.warn(message, DerandWarning, stacklevel=4)
+
+
+def _warn_of_two_types(schema: Schema) -> None:
+    """The previous model's features come last."""
+    earlier = schema.input_types
+    for feature in schema.features:
+        types = {feature.type, earlier[feature.column]}
+        if len(types) > 1 and types != {"number", "boolean"}:
+            message = (
+                f"The previous model reads {feature.column!r} as a {earlier[feature.column]}, and this table "
+                f"has it as a {feature.type}. The new model and all its successors will read it both ways, "
+                "so they cannot be exported over raw columns. To avoid that, give it its earlier type."
+            )
+            warnings.warn(message, DerandWarning, stacklevel=4)
 
 
 @dataclass(frozen=True)

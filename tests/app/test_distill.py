@@ -58,6 +58,47 @@ def test_a_retrain_may_take_the_place_of_its_previous_model(derand, table):
     assert f"{share['train']:.2%} of the training rows and {share['test']:.2%} of the test rows" in out
 
 
+def test_a_retrain_reads_its_table_as_the_previous_model_did(derand, table):
+    loans = pd.read_csv("loans.csv")
+    loans.loc[::6, "income"] = -999
+    loans["debt"] = loans.debt.round().astype(int)
+    loans.to_csv("loans.csv", index=False)
+    train = ["train", *table, *PARITY, "model=boosted"]
+    assert derand(*train, "dataset.missing=[-999]", "dataset.types={debt:category}", "out=old")[0] == 0
+    old = dr.load("old/models/distill")
+    retrain = [*train, "model.previous=old/models/distill", "model.max_flips=0.04", "seed=1"]
+    out = derand(*retrain, "out=run")[1]
+
+    new = dr.load("run/models/distill")
+    flipped = (new.predict(loans) != old.predict(loans))[pd.read_csv("run/splits.csv").split == "train"]
+    assert f"{flipped.mean():.2%} of the training rows and" in out
+    assert [each.type for each in new.schema.features if each.column == "debt"] == ["category"]
+
+    X = loans.drop(columns=["sex", "repaid"])
+    model = dr.Classifier(None, dr.demographic_parity(0.03), previous=old, max_flips=0.04)
+    with pytest.warns(
+        dr.DerandWarning, match="reads 'debt' as a category, and this table has it as a number"
+    ):
+        model.fit(X, loans.repaid, loans.sex)
+    assert (model.predict(X) != old.predict(X)).mean() == pytest.approx(model._model.module.origin["flips"])
+
+    out = derand(*retrain, "dataset.missing=[0]", "out=other")[1]
+    assert "does not read '0' as missing" in " ".join(out.split())
+
+
+def test_an_audit_knows_the_training_table_after_its_labels_have_come(derand, table):
+    loans = pd.read_csv("loans.csv")
+    loans[:900].assign(repaid=loans.repaid.mask(loans.index % 5 == 0)).to_csv("loans.csv", index=False)
+    assert (
+        derand("train", *table, *PARITY, "model=boosted", "dataset.skip_unlabelled=true", "out=run")[0] == 0
+    )
+    audit = ["audit", "run/models/distill", "later.csv", "--against", "run/models/distill", "--top", "0"]
+    for rows, is_reused in ((loans, True), (loans[::-1], True), (loans[900:], False)):
+        rows.to_csv("later.csv", index=False)
+        said = derand(*audit)[2]
+        assert ("the model was trained on" in said) == ("the old model was trained on" in said) == is_reused
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

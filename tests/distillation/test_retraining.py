@@ -229,3 +229,13 @@ def test_pruning_gives_the_least_squares_scales_of_the_trees_that_stay():
     assert (centred @ (found - scales)).std() < 1.1 * (
         centred[:, kept] @ torch.tensor(best) - centred @ scales
     ).std()
+
+
+def test_a_classifier_retrains_from_itself_month_after_month():
+    model = dr.Classifier(None, PARITY, strategy=dr.Distill(), max_flips=CAP)
+    decisions = []
+    for rows in (600, 900, 1200):
+        model.set_params(previous=model).fit(*(part[:rows] for part in (NEW_X, NEW_Y, NEW_GROUP)))
+        decisions.append(model.predict(NEW_X[:1200]))
+    assert 0 < (decisions[2] != decisions[1]).mean() <= CAP
+    assert (model.get_params()["previous"].predict(NEW_X[:1200]) == decisions[1]).all()

@@ -1,5 +1,6 @@
 """A model beside the one that it would replace, on the same rows: who flips, and what changes."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from derand_torch.app.audit.audited import Audited
 from derand_torch.app.audit.periods import figure_text
 from derand_torch.encoding.schema import Schema
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.estimators.deciding import Decided
 from derand_torch.guarantees.measured import Measured
 from derand_torch.guarantees.paired import Change, changes
@@ -69,6 +70,12 @@ def compare(audited: Audited, old_model: Decided, confidence: float) -> Comparis
     new = audit.decided.decisions
     old = _in_classes_of(audit.decided, old_model)
     measured = Measured(audit.compiled, new, audit.labels)
+    if old_model.reused_rows:
+        message = (
+            f"These rows include the {old_model.reused_rows:,} that the old model was trained on, which "
+            "flatters it. The flips are right, but compare the figures on rows that neither model has seen."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=2)
 
     # With several heads, the first is the one that `derand predict` writes as the prediction.
     before, after = (audit.schema.decode(each.view(len(each), -1)[:, 0]) for each in (old, new))

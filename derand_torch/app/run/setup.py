@@ -91,6 +91,7 @@ def build_dataset(config: Config, task: Task, previous: Previous | None = None) 
         score=_name(config["model"].get("score")),
         buckets=not boosted,
     )
+    source = previous.read_alike(source) if previous else source
     columns, references = task.columns()
     dataset = prepare(
         source,

@@ -97,7 +97,8 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
 def _add_to_origins(setup: Setup, ensemble: Ensemble, models: dict[str, Deterministic]) -> None:
     """What a saved model needs for its scores and reasons, and to know the rows that trained it."""
     splits = setup.dataset.splits
-    marks = training_marks([split.fingerprints(ensemble.members) for split in splits.values()])
+    fingerprints = [split.fingerprints(ensemble.members) for split in splits.values()]
+    marks = training_marks(fingerprints + setup.dataset.skipped_fingerprints)
     # A network is surer of its own training rows than it may be of others.
     held_out = setup.rows.get("val", setup.rows["train"])
     references = {}  # most strategies keep the whole ensemble, and these depend on nothing else
