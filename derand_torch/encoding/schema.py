@@ -21,11 +21,12 @@ from derand_torch.encoding.target import Target
 from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.rates.labels import GROUP as GROUP
 from derand_torch.tables.header import is_numbered
+from derand_torch.tables.missing_words import without_words
 from derand_torch.tables.numerals import plainly
 from derand_torch.tables.options import DETECT, ReadOptions
 from derand_torch.tables.reader import read_chunks
 from derand_torch.tables.text import cell, column_of, find_columns, fold, fold_name
-from derand_torch.tables.values import parse_numbers, to_keys, without_words
+from derand_torch.tables.values import parse_numbers, to_keys
 
 # Format 1 has no such fields, so each is written only where it is in use.
 _FORMAT_2_FIELDS = ("weight", "missing")

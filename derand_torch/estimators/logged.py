@@ -22,9 +22,10 @@ from derand_torch.guarantees.statement import Statement
 from derand_torch.kernels.output import Output
 from derand_torch.rates.problem import Problem, is_regression
 from derand_torch.saving.model import keys_of
+from derand_torch.tables.missing_words import without_words
 from derand_torch.tables.numerals import plain_number
 from derand_torch.tables.text import PLACEHOLDERS, cell, fold
-from derand_torch.tables.values import TRUTH, look_up, numbers_in, parse_numbers, to_levels, without_words
+from derand_torch.tables.values import TRUTH, look_up, numbers_in, parse_numbers, to_levels
 
 _NAME = "decisions"  # of the certificate's one entry
 _MOST_ROWS = 2**53  # beyond that, sums of counts are rounded

@@ -105,7 +105,7 @@ def _pool(
     edges = np.array([edge for test in raw.tests.get(place, ()) for edge in test.edges])
     ordinary = random.uniform(*column.span, _ORDINARY_VALUES)
     if column.type == "date":
-        days = np.concatenate([edges, ordinary, _CALENDAR]).clip(*_CALENDAR)
+        days = np.concatenate([edges, ordinary, column.placeholders, _CALENDAR]).clip(*_CALENDAR)
         values = np.unique(np.round(days * DAY)[:, None] + [-1, 0, 1]) / DAY
         values = np.append(values[values >= _CALENDAR[0]], np.nan)
         return as_dates(values), values

@@ -16,8 +16,9 @@ from derand_torch.conversion.convert import last_at_most
 from derand_torch.encoding.features import Buckets, Feature, Levels, OneHot, Ranks, Scalar, Text, values_in
 from derand_torch.errors import DerandError
 from derand_torch.tables.dates import dates_as_trained
+from derand_torch.tables.missing_words import without_words
 from derand_torch.tables.text import MISSING
-from derand_torch.tables.values import TRUTH, Span, parse_booleans, without_words
+from derand_torch.tables.values import TRUTH, Span, parse_booleans
 
 UNSEEN = 0  # the code of a category that is no level
 NEVER_SEEN = "a value that training never saw"
@@ -242,9 +243,9 @@ def _typed(text: str) -> list[Any]:
 def _placeholders(feature: _OfNumbers, words: list[str]) -> list[float]:
     if not words:
         return []
-    if isinstance(feature, Scalar) and feature.type == "date":
-        span = (feature.low, feature.high)
-        days, _ = dates_as_trained(pd.Series(words), span, feature.day_first, bool(feature.mark))
+    if not isinstance(feature, Buckets) and feature.type == "date":
+        spelling = (feature.day_first, bool(feature.mark)) if isinstance(feature, Scalar) else (None, False)
+        days, _ = dates_as_trained(pd.Series(words), (feature.low, feature.high), *spelling)
         return np.unique(days[~np.isnan(days)]).tolist()
     numbers = pd.to_numeric(pd.Series(words), errors="coerce").dropna().astype(float)
     return np.unique(numbers[without_words(numbers, words).isna()]).tolist()

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from sqlglot import exp
 
 from derand_torch.errors import DerandError, nearest
 from derand_torch.export.artifact import MARK, Answers, Artifact, Runner, contract
-from derand_torch.export.raw_columns import DAY, LARGEST, Categories, Column, Numbers
+from derand_torch.export.raw_columns import DAY, LARGEST, UNSEEN, Categories, Column, Numbers
 from derand_torch.export.raw_model import MOST_LOG_ODDS, Among, Leaf, RawModel, Slope, Split, Tree
 from derand_torch.tables.text import MISSING, PLACEHOLDERS
 from derand_torch.tables.values import TRUTH
@@ -43,7 +44,7 @@ _TYPES = {
     "number": "number",
     "boolean": "boolean, 1 and 0, or yes and no",
     "date": "date or timestamp, which with a time zone needs the session's to be UTC",
-    "category": "category, compared as text",
+    "category": "category, compared as text, so load it as text",
 }
 _TERMS = 16  # in one bracket, since parsers limit the depth of an expression
 _BITS = 63  # of a BIGINT, without its sign
@@ -153,7 +154,8 @@ class _Query:
             yield f"value_{place}", self._number(column, cell)
             return
         cases = [(cell.is_(exp.null()), column.missing)]
-        cases += [(cell.eq(text), code) for text, code in column.texts.items() if "\0" not in text]
+        texts = _retyped(column) | column.texts
+        cases += [(cell.eq(text), code) for text, code in texts.items() if "\0" not in text]
         by_word = defaultdict(list)
         for condition, code in cases:
             if code in self.bits[place]:
@@ -235,6 +237,16 @@ class _Query:
             for piece in self.raw.link
         ]
         return _formula("1 / (1 + EXP(-:x))", x=_clipped(_case(pieces, last), MOST_LOG_ODDS))
+
+
+def _retyped(column: Categories) -> dict[str, int]:
+    """The levels' codes by their texts in an engine that has loaded them all as booleans, or as times."""
+    codes = {level: column.texts.get(level, UNSEEN) for level in column.levels}
+    if all(level.lower() in TRUTH for level in codes):
+        return {"true" if TRUTH[level.lower()] else "false": code for level, code in codes.items()}
+    if all(re.fullmatch(r"\d\d?:\d\d(:\d\d)?", level) for level in codes):
+        return {":".join([*level.split(":"), "00"][:3]).zfill(8): code for level, code in codes.items()}
+    return {}
 
 
 def _nested(source: Sql, steps: list[list[Sql]], added: list[Sql]) -> Sql:

@@ -7,7 +7,7 @@ get a file refused, but never change what a cell means.
 import hashlib
 import re
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from numbers import Real
 from typing import TypeVar
 
@@ -247,17 +247,6 @@ def finite(column: pd.Series, parsed: Parsed, wanted: str) -> np.ndarray:
 def unreadable_words(column: pd.Series, unreadable: np.ndarray) -> list[str]:
     """The first few, for a message."""
     return [str(word).strip()[:60] for word in column[unreadable].unique()[:8]]
-
-
-def without_words(column: pd.Series, words: Sequence[str]) -> pd.Series:
-    """The column with these words made missing, in any letter case. `-999` stands for `-999.0` too."""
-    codes, texts = distinct(column)
-    cells, unwanted = (
-        pc.replace_substring_regex(pc.utf8_lower(each), r"[.,]0+$", "")
-        for each in (texts, pa.array([word.strip() for word in words], pa.string()))
-    )
-    found = np.append(flags(pc.is_in(cells, unwanted)), False)[codes]
-    return column.mask(found) if found.any() else column
 
 
 def to_levels(column: pd.Series) -> pd.Categorical:

@@ -173,3 +173,39 @@ def test_a_query_reads_a_schemas_table_gives_way_to_an_input_and_fails_on_a_bad_
         connection.execute("""INSERT INTO loans."new.rows" VALUES ('high')""")
         with pytest.raises(duckdb.ConversionException):
             connection.sql(query).fetchall()
+
+
+@pytest.mark.parametrize("cells", [("no", "yes"), ("F", "T"), ("9:00", "21:30", "06:00:30")])
+def test_a_query_knows_the_levels_that_an_engine_retypes_as_it_loads_a_csv_file(cells, tmp_path):
+    model = jobs(*cells)
+    (rows := pd.DataFrame({"job": cells})).to_csv(tmp_path / "rows.csv", index=False)
+    dr.export_sql(model, tmp_path / "model.sql", dialect="duckdb", table="rows")
+    with duckdb.connect() as connection:
+        connection.read_csv(tmp_path / "rows.csv", header=True).create("rows")
+        decided = connection.sql((tmp_path / "model.sql").read_text(encoding="utf-8")).df()
+    assert decided["prediction"].tolist() == model.predict(rows).tolist() == [0, 1, 0][: len(cells)]
+
+
+def test_words_for_missing_mean_the_same_in_typed_columns_in_text_and_in_a_query(derand):
+    random = np.random.default_rng(0)
+    kinds = random.integers(3, size=(4, 900))
+    typed = pd.DataFrame(
+        {
+            "rate": np.float32([1.1, -999.9, 2.2])[kinds[0]],
+            "start": np.array(["2020-01-01", "9999-12-31", "2022-01-01"], "M8[us]")[kinds[1]],
+            "seen": pd.to_datetime(["2020-01-01", "1900-01-01", "2022-01-01"], utc=True)[kinds[2]],
+            "sex": kinds[3],
+            "hired": (kinds[:3] == 1).any(0),
+        }
+    )
+    typed.to_parquet("rows.parquet")
+    settings = ["dataset.path=rows.parquet", "dataset.target=hired", "dataset.groups=[sex]", "model=boosted"]
+    settings += ["dataset.missing=[-999.9,9999-12-31,01.01.1900]", "task.slack=0.5", "+strategy=distill"]
+    assert derand("train", "dataset=table", *settings, "out=run")[0] == 0
+    model = dr.load("run/models/distill")
+    assert [feature.flagged for feature in model.schema.features] == [True] * 3
+    text = typed.astype(str).assign(seen=typed.seen.dt.strftime("%d.%m.%Y"))
+    for rows in (typed, typed.astype({"rate": float}), text):
+        assert (model.predict(rows) == typed.hired).all()
+    dr.export_sql(model, "model.sql", dialect="duckdb", table=runtimes.TABLE)
+    assert (runtimes.duckdb("model.sql", typed)[0] == typed.hired).all()

@@ -20,6 +20,7 @@ from derand_torch.rates.compiled import CompiledProblem
 from derand_torch.retraining.previous import Previous
 from derand_torch.saving.save_load import load
 from derand_torch.solvers.rows import Rows
+from derand_torch.tables.missing_words import with_typed_forms
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def build_dataset(config: Config, task: Task, previous: Previous | None = None) 
         source = replace(
             source,
             types=_types(node.get("types") or {}),
-            missing=as_names(node.get("missing")),
+            missing=with_typed_forms(as_names(node.get("missing"))),
             skip_unlabelled=_flag(node.get("skip_unlabelled", False)),
         )
     else:
