@@ -99,6 +99,23 @@ def test_an_audit_knows_the_training_table_after_its_labels_have_come(derand, ta
         assert ("the model was trained on" in said) == ("the old model was trained on" in said) == is_reused
 
 
+def test_the_unconstrained_model_does_not_depend_on_the_confidence(derand, table):
+    train = [
+        "train",
+        *table,
+        "model=boosted",
+        "task.objective='cost(fn=5)'",
+        "task.slack=0.3",
+        "+strategy=auto",
+    ]
+    baselines = []
+    for confidence in ("null", "0.9"):
+        assert derand(*train, f"task.confidence={confidence}", f"out=at-{confidence}")[0] == 0
+        results = pd.read_csv(f"at-{confidence}/results.csv", index_col="method")
+        baselines.append(results.objective["unconstrained"].tolist())
+    assert baselines[0] == baselines[1]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -125,3 +142,13 @@ def test_a_miss_that_smoothing_caused_is_not_blamed_on_the_strategy():
     assert "task.smoothing=false" in _advice_on_a_miss(outcome)
     outcome.meet_smoothed = {"stochastic"}
     assert "the strategy lost that" in _advice_on_a_miss(outcome)
+
+
+def test_a_constant_model_of_a_rare_label_is_blamed_on_the_limits_if_they_caused_it(derand, table):
+    loans = pd.read_csv("loans.csv")
+    is_rare = (loans.savings > loans.savings.quantile(0.8)) & (loans.sex == "Male")
+    loans.assign(repaid=is_rare, age=loans.sex == "Male").to_csv("loans.csv", index=False)
+    out = derand(
+        "train", *table, "task=demographic_parity", "task.slack=0", "model=boosted", "+strategy=distill"
+    )[1]
+    assert "The limits leave too little room" in " ".join(out.split())

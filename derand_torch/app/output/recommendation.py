@@ -34,7 +34,8 @@ def recommendation(outcome: Outcome) -> Recommendation:
         tone = "open"
     to_ship = tone != "bad" and not (worse or misses_on_test or outcome.unmet(outcome.chosen))
     if constant:
-        advice = _advice_on_a_constant(outcome)
+        # The limits took away what the objective asked for, or it never asked for more, or both.
+        advice = f"{_advice_on_room(outcome)} {_advice_on_a_rare_label(outcome)}".strip()
     elif outcome.unmet(outcome.chosen):
         advice = _advice_on_a_miss(outcome)
     else:
@@ -97,17 +98,19 @@ def _like_a_constant(outcome: Outcome) -> str:
     return shortcomings.no_better_than_constant(outcome.compiled, own, outcome.rows["test"].labels, "test")
 
 
-def _advice_on_a_constant(outcome: Outcome) -> str:
-    """Either the objective never asked for more, or the limits took it away."""
+def _advice_on_a_rare_label(outcome: Outcome) -> str:
+    if (index := shortcomings.rare_label(outcome.compiled, outcome.rows["train"].labels)) is None:
+        return ""
+    rare = words_of(outcome).label(outcome.dataset.schema.classes[index])
+    return (
+        f"{rare} is rare, so never deciding it already gives a low error. "
+        f"To count both kinds of mistake alike, set task.objective={shortcomings.BALANCED_ERROR!r}."
+    )
+
+
+def _advice_on_room(outcome: Outcome) -> str:
     compiled = outcome.compiled
-    labels = outcome.rows["train"].labels
-    if (index := shortcomings.rare_label(compiled, labels)) is not None:
-        rare = words_of(outcome).label(outcome.dataset.schema.classes[index])
-        return (
-            f"{rare} is rare, so never deciding it already gives a low error. "
-            f"To count both kinds of mistake alike, set task.objective={shortcomings.BALANCED_ERROR!r}."
-        )
-    if (rival := shortcomings.best_constant(compiled, labels)) is None:
+    if (rival := shortcomings.best_constant(compiled, outcome.rows["train"].labels)) is None:
         return ""
     looser = _looser(outcome)
     gains = looser["objective"].map(lambda objective: shortcomings.gain(compiled, objective, rival.objective))

@@ -47,7 +47,7 @@ def fit(setup: Setup, strategies: dict[str, Strategy]) -> Outcome | None:
         setup = setup.at_slack(slack)
     ensemble, found = candidates.weighed_for(setup)
     models = pipeline.derandomize(ensemble, found.data, strategies)
-    unconstrained = _unconstrained(setup, reference, ensemble)
+    unconstrained = _unconstrained(setup, reference, found.pool)
     seen, data = as_strategies_see(ensemble, found.data)
     is_smoothed = found.pool.estimate is not None or found.data.counted_rows is not None
     as_seen = data.require_compiled("A run")
@@ -150,11 +150,10 @@ def _best_of(trainings: list[Candidates], setup: Setup) -> int:
     return best_ensemble(ensembles, setup.compiled, setup.rows["val"])
 
 
-def _unconstrained(setup: Setup, reference: Pool | None, ensemble: Ensemble) -> Deterministic:
+def _unconstrained(setup: Setup, reference: Pool | None, searched: Pool) -> Deterministic:
     """A network has a `reference` training, and a search begins with the unconstrained member."""
     rows = setup.rows["train"]
-    pool = reference or ensemble.pool
-    assert pool is not None
+    pool = reference or searched
     if not setup.task.has_own_objective():
         return baseline.as_trained(pool, rows, setup.task.calibration(setup.dataset))
     if reference is None:
