@@ -68,8 +68,13 @@ def _hard_values(feature: Feature, column: pd.Series) -> np.ndarray:
         return np.linspace(feature.low, feature.high, 50).astype(dtype)
     limits = np.finfo(np.float32) if dtype.kind == "f" else np.iinfo(dtype)
     edges = np.array([edge for edge in feature.edges if float(limits.min) < edge < float(limits.max) - 1])
-    edges = edges.astype(dtype)
-    values = np.concatenate([edges, np.nextafter(edges, np.inf) if dtype.kind == "f" else edges + 1])
+    if dtype.kind == "f":
+        edges = edges.astype(dtype)
+        above = np.nextafter(edges, np.inf)
+    else:  # a long integer is read as its nearest float64, so none between two of those is tried
+        edges = np.floor(edges)
+        above = np.ceil(np.nextafter(edges, np.inf))
+    values = np.concatenate([edges, above]).astype(dtype)
     return np.where(np.abs(values) < _TINY, 0, values)
 
 

@@ -140,8 +140,9 @@ def check_output(output: Output) -> None:
 def cannot_distill(base: str, reason: object = "") -> DerandError:
     because = f", because {reason}" if reason else ""
     return DerandError(
-        f"distill cannot turn {base} into one forest or one vector of weights{because}. Use boosted trees or "
-        "a linear model, or another strategy such as +strategy=auto (in Python, dr.Auto())."
+        f"distill cannot turn {base} into one forest or one vector of weights{because}. It takes boosted "
+        "trees or a linear model, after no other steps than scalers, selectors, imputers of NaN, and one-hot "
+        "or ordinal encoders. Otherwise use a strategy such as +strategy=auto (in Python, dr.Auto())."
     )
 
 

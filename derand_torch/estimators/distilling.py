@@ -1,5 +1,6 @@
 """What a `Classifier` tells `Distill` of its table and its estimator, and what it refuses for it."""
 
+import warnings
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,7 @@ from derand_torch.distillation.distill import Distill, cannot_distill, check_out
 from derand_torch.distillation.monotone import directions_of, require_order
 from derand_torch.encoding.frames import type_of
 from derand_torch.encoding.schema import Schema
-from derand_torch.errors import DerandError
+from derand_torch.errors import DerandError, DerandWarning
 from derand_torch.kernels.heads import LabelModel, LinearLogits, TreeLogits
 from derand_torch.kernels.output import Output
 from derand_torch.retraining.retrain import Retrain
@@ -70,4 +71,13 @@ def for_table(
                 f"monotone gives {column!r} the direction {direction}, and the estimator's own constraint is "
                 "the opposite. monotone is about the positive label. Change one of them."
             )
+    if own and own.order[0] and (unsaid := sorted(inherited.directions.keys() - directions.keys())):
+        other, positive = schema.classes
+        message = (
+            f"The estimator's own monotone constraints are about {other!r}, which sorts last, and not about "
+            f"the positive label {positive!r}. So a greater {unsaid[0]!r} can only "
+            f"{'raise' if inherited.directions[unsaid[0]] > 0 else 'lower'} the score of {positive!r}. If "
+            "that is wrong, reverse their signs; if it is right, say so with monotone=."
+        )
+        warnings.warn(message, DerandWarning, stacklevel=3)
     return strategy.for_table(schema, inherited.directions | directions, inherited.indirect - set(directions))

@@ -178,6 +178,15 @@ def test_sparse_and_integer_arrays(loans, make):
         assert_alike(make().fit(form(numbers), y), numbers, form)
 
 
+@pytest.mark.parametrize("make", [histogram, lightgbm, xgboost])
+def test_nanoseconds_since_1970(loans, make):
+    frame, y, *_ = loans
+    times = pd.DataFrame(
+        {"time": 17 * 10**17 + frame.income.fillna(0).rank().astype(np.int64) * (10**13 + 7)}
+    )
+    assert_equal_on(times + 10**12, make().fit(times, y), times)
+
+
 def test_infinite_values(loans):
     frame, y, *_ = loans
     frame = frame.assign(debt=frame.income / frame.debt)

@@ -168,7 +168,8 @@ def test_without_monotone_these_rows_breach_it():
 
 
 def test_inherited_directions_follow_the_positive_label():
-    model = distilled(lightgbm(monotone_constraints=[1, 0, 0, 0]), positive=0).fit(*applicants())
+    with pytest.warns(dr.DerandWarning, match="a greater 'income' can only lower the score of 0"):
+        model = distilled(lightgbm(monotone_constraints=[1, 0, 0, 0]), positive=0).fit(*applicants())
     steps = np.diff(along(model.predict_score, "income"), axis=0)
     assert steps.min() < steps.max() == 0
 
