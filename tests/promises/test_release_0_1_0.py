@@ -25,11 +25,12 @@ def digits(model):
     return "".join(map(str, model(torch.tensor(programs.X).float()).tolist()))
 
 
-def test_a_logged_mlflow_model_decides_as_it_did(tmp_path):
+def test_a_logged_mlflow_model_decides_as_it_did(tmp_path, monkeypatch):
     """Its zip of the package's code is not kept here, since an installed package takes precedence."""
     import mlflow.pyfunc
 
-    model = mlflow.pyfunc.load_model(str(shutil.copytree(FOLDER / "mlflow-model", tmp_path / "model")))
+    monkeypatch.chdir(tmp_path)  # older versions of MLflow make a database where they load a model
+    model = mlflow.pyfunc.load_model(str(shutil.copytree(FOLDER / "mlflow-model", "model")))
     assert list(model.predict(LOANS.fillna({"town": ""}))) == DECISIONS
 
 
