@@ -154,8 +154,7 @@ class _Query:
             yield f"value_{place}", self._number(column, cell)
             return
         cases = [(cell.is_(exp.null()), column.missing)]
-        texts = _retyped(column) | column.texts
-        cases += [(cell.eq(text), code) for text, code in texts.items() if "\0" not in text]
+        cases += [(cell.eq(text), code) for text, code in _texts(column).items() if "\0" not in text]
         by_word = defaultdict(list)
         for condition, code in cases:
             if code in self.bits[place]:
@@ -239,9 +238,14 @@ class _Query:
         return _formula("1 / (1 + EXP(-:x))", x=_clipped(_case(pieces, last), MOST_LOG_ODDS))
 
 
-def _retyped(column: Categories) -> dict[str, int]:
+def _texts(column: Categories) -> dict[str, int]:
+    """The code of each text that a query knows."""
+    texts = column.texts
+    return _retyped({level: texts.get(level, UNSEEN) for level in column.levels}) | texts
+
+
+def _retyped(codes: dict[str, int]) -> dict[str, int]:
     """The levels' codes by their texts in an engine that has loaded them all as booleans, or as times."""
-    codes = {level: column.texts.get(level, UNSEEN) for level in column.levels}
     if all(level.lower() in TRUTH for level in codes):
         return {"true" if TRUTH[level.lower()] else "false": code for level, code in codes.items()}
     if all(re.fullmatch(r"\d\d?:\d\d(:\d\d)?", level) for level in codes):

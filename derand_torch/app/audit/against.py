@@ -70,9 +70,9 @@ def compare(audited: Audited, old_model: Decided, confidence: float) -> Comparis
     new = audit.decided.decisions
     old = _in_classes_of(audit.decided, old_model)
     measured = Measured(audit.compiled, new, audit.labels)
-    if old_model.reused_rows:
+    if reused := old_model.reused_rows:
         message = (
-            f"These rows include the {old_model.reused_rows:,} that the old model was trained on, which "
+            f"These rows include the {reused:,} that the old model was trained on, which "
             "flatters it. The flips are right, but compare the figures on rows that neither model has seen."
         )
         warnings.warn(message, DerandWarning, stacklevel=2)
